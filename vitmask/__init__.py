@@ -1,0 +1,24 @@
+"""Train a ViT with any attention, and learn whether a changed curve is a bug, precision or luck."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vitmask.attention import masked_softmax, swap_attention
+    from vitmask.numerics import check_attention, gradient_report
+
+__all__ = ["check_attention", "gradient_report", "masked_softmax", "swap_attention"]
+
+_HOMES = {
+    "check_attention": "vitmask.numerics",
+    "gradient_report": "vitmask.numerics",
+    "masked_softmax": "vitmask.attention",
+    "swap_attention": "vitmask.attention",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts without torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vitmask' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

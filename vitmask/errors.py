@@ -1,0 +1,32 @@
+"""Errors that the user can act on. The command line prints them without a traceback."""
+
+
+class VitmaskError(Exception):
+    """The message names the cause and the remedy."""
+
+
+class AttentionError(VitmaskError, ValueError, RuntimeError):
+    """A call that a backend cannot serve, or attention that cannot be reached.
+
+    It is also a RuntimeError because that is what torch's SDPA raises for such calls.
+    """
+
+
+class UnsupportedArgumentError(AttentionError, TypeError):
+    """The model needs an SDPA argument that the user's function does not take."""
+
+
+class DataError(VitmaskError):
+    """Images or labels that cannot be used as they are."""
+
+
+class NonFiniteError(VitmaskError):
+    """Training produced a NaN or an infinity."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.exit_code = 128 + signum
