@@ -1,0 +1,41 @@
+"""torch's own float64 attention as the judge, independent of everything in vitmask."""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def qkv(batch=(2, 3), queries=9, keys=11, width=8, value_width=None, dtype=torch.float32, spread=1.0):
+    query = torch.randn(*batch, queries, width) * spread
+    key = torch.randn(*batch, keys, width)
+    value = torch.randn(*batch, keys, value_width or width)
+    return [tensor.to(dtype) for tensor in (query, key, value)]
+
+
+def run(backend, tensors, mask=None, upstream=None, **options):
+    """The output, then the gradient of each input that has one."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    if mask is not None and mask.requires_grad:
+        mask = mask.detach().requires_grad_()
+        leaves.append(mask)
+    output = backend(*leaves[:3], attn_mask=mask, **options)
+    if upstream is None:
+        # Values that every dtype holds exactly, so that all runs get the same upstream gradient.
+        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().half()
+    return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))]
+
+
+def exact(tensors, mask=None, **options):
+    if mask is not None and mask.is_floating_point():
+        mask = mask.double()
+    with sdpa_kernel(SDPBackend.MATH):
+        return run(F.scaled_dot_product_attention, [tensor.double() for tensor in tensors], mask, **options)
+
+
+def error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
+def assert_all_close(actual, expected, tolerance):
+    for ours, theirs in zip(actual, expected, strict=True):
+        torch.testing.assert_close(ours.double(), theirs.double(), atol=tolerance, rtol=tolerance)

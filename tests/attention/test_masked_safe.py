@@ -1,0 +1,196 @@
+"""The guarantees of docs/attention.md, in order, on each way of running the portable kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.attention.harness import assert_all_close, error, exact, qkv, run
+from vitmask.attention import masked_safe, portable, tiles
+from vitmask.errors import AttentionError
+
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=["one tile", "many tiles", "bf16 products"])
+def tiling(request, monkeypatch):
+    monkeypatch.setattr(portable, "cpu_has_bf16", lambda: request.param == "bf16 products")
+    monkeypatch.setattr(portable, "_MIN_SCORES_FOR_BF16", 0)
+    if request.param == "many tiles":
+        monkeypatch.setattr(tiles, "_CPU_SCORES_PER_THREAD", 1)
+        monkeypatch.setattr(tiles, "_MIN_ROWS", 4)
+
+
+def holey_mask():
+    """Dead queries 2 and 8 and dead keys 0, 5 and 10 in image 0; nothing alive in image 1."""
+    mask = torch.rand(3, 1, 9, 11) < 0.7
+    mask[..., 1] = True
+    mask[0, :, [2, 8]] = False
+    mask[0, :, :, [0, 5, 10]] = False
+    mask[1] = False
+    return mask
+
+
+def assert_same_bits(actual, expected):
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("lowest", [False, True])
+def test_false_minus_infinity_and_the_lowest_value_all_block(tiling, dtype, lowest):
+    tensors, mask = qkv((3, 2), dtype=dtype), holey_mask()
+    as_float = torch.zeros(mask.shape, dtype=dtype).masked_fill(
+        ~mask, torch.finfo(dtype).min if lowest else -torch.inf
+    )
+    assert_same_bits(run(masked_safe, tensors, as_float), run(masked_safe, tensors, mask))
+
+
+def test_a_row_of_minus_1e9_is_an_ordinary_bias(tiling):
+    tensors, bias = qkv(), torch.zeros(9, 11)
+    bias[4] = -1e9
+    assert_all_close(run(masked_safe, tensors, bias), exact(tensors), 1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
+@pytest.mark.parametrize("learned", [False, True])
+def test_masks_with_dead_rows_agree_with_float64(tiling, shape, is_causal, learned):
+    tensors, allowed = qkv((3, 2), dtype=torch.float64), torch.rand(shape) < 0.5
+    bias = torch.randn(shape, dtype=torch.float64).masked_fill(~allowed, -torch.inf).requires_grad_()
+    mask = bias if learned else allowed
+    visible = torch.ones(9, 11, dtype=torch.bool).tril(0 if is_causal else 11)
+    whole = (mask.masked_fill(~visible, -torch.inf) if learned else mask & visible).expand(3, 2, 9, 11)
+    expected = exact(tensors, whole)
+    if learned:
+        expected[4] = expected[4].sum_to_size(shape)
+    assert_all_close(run(masked_safe, tensors, mask, is_causal=is_causal), expected, 1e-11)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(tiling, dtype, junk):
+    (query, key, value), mask = qkv((3, 2), dtype=dtype), holey_mask()
+    upstream = torch.randn_like(query)
+    clean = run(masked_safe, (query, key, value), mask, upstream)
+    dead_queries, dead_keys = ~mask.any(-1)[..., None], ~mask.any(-2)[..., None]
+    for result, dead in zip(clean, (dead_queries, dead_queries, dead_keys, dead_keys), strict=True):
+        assert not result.masked_select(dead).any()
+
+    dirty = [query.masked_fill(dead_queries, junk), *(t.masked_fill(dead_keys, junk) for t in (key, value))]
+    assert_same_bits(run(masked_safe, dirty, mask, upstream.masked_fill(dead_queries, junk)), clean)
+
+
+def test_keys_beyond_the_last_causal_query_are_dead(tiling):
+    tensors = qkv(queries=5)
+    clean = run(masked_safe, tensors, is_causal=True)
+    tensors[1][:, :, 5:] = tensors[2][:, :, 5:] = torch.nan
+    assert_same_bits(run(masked_safe, tensors, is_causal=True), clean)
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_a_nan_that_is_attended_to_shows(tiling, which):
+    tensors = [*qkv((3, 2)), torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf)]
+    tensors[which][0, 0, 1, 1] = torch.nan
+    output = masked_safe(*tensors)
+    assert output[0, 0, 1].isnan().any()
+    assert not output[0, :, 2].any()
+    assert output[2].isfinite().all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("boolean", [False, True])
+def test_the_mask_may_change_before_backward(boolean, compiled):
+    tensors, mask = qkv((3, 2)), holey_mask() if boolean else torch.randn(9, 11)
+    expected = run(masked_safe, tensors, mask)
+    backend = torch.compile(masked_safe, backend="aot_eager", fullgraph=True) if compiled else masked_safe
+
+    def then_overwrite(*args, attn_mask):
+        output = backend(*args, attn_mask)
+        attn_mask.zero_()
+        return output
+
+    assert_same_bits(run(then_overwrite, tensors, mask), expected)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)])
+def test_scores_that_fit_float32_give_finite_results(tiling, dtype, size):
+    query, key, value = qkv(width=64)
+    tensors = [(query.sign() * size).to(dtype), (query[:, :, :7].sign() * size).to(dtype), value[:, :, :7].to(dtype)]
+    assert masked_safe(*tensors).isfinite().all()
+    forty = torch.full((1, 1, 4, 64), 40.0, dtype=dtype)
+    assert all(result.isfinite().all() for result in run(masked_safe, [forty] * 3))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("spread", [1, 4, 16])
+@pytest.mark.parametrize("padded", [False, True])
+def test_error_is_at_most_twice_the_fused_kernels(tiling, dtype, spread, padded):
+    tensors = qkv((2, 2), 197, 197, 64, dtype=dtype, spread=spread)
+    mask = (torch.arange(197) < torch.tensor([150, 64])[:, None])[:, None, None] if padded else None
+    ours, fused = run(masked_safe, tensors, mask), run(F.scaled_dot_product_attention, tensors, mask)
+    for mine, theirs, truth in zip(ours, fused, exact(tensors, mask), strict=True):
+        assert error(mine, truth) <= 2 * error(theirs, truth)
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.largest, self.operators = 0, set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.operators.add(str(func))
+        sizes = [leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        self.largest = max([self.largest, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
+def test_memory_is_linear_and_sdpa_is_never_called(options):
+    largest = []
+    for length in (1024, 4096):
+        mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)
+        with Allocations() as seen:
+            run(masked_safe, qkv((1, 1), length, length), mask, **options)
+        largest.append(seen.largest)
+        assert not any("attention" in operator for operator in seen.operators)
+    assert largest[1] <= 4 * largest[0]
+    assert largest[1] < 4096 * 4096 / 4
+
+
+def test_same_inputs_same_bits(tiling):
+    tensors, mask = qkv((3, 2)), holey_mask()
+    assert_same_bits(run(masked_safe, tensors, mask), run(masked_safe, tensors, mask))
+
+
+def test_backward_drops_the_weights_that_forward_dropped(tiling):
+    def seeded(*tensors):
+        torch.manual_seed(3)
+        return masked_safe(*tensors, dropout_p=0.4)
+
+    inputs = [*qkv((1, 2), 6, 5, 3, dtype=torch.float64), torch.randn(6, 5, dtype=torch.float64)]
+    assert torch.autograd.gradcheck(seeded, [tensor.requires_grad_() for tensor in inputs])
+    assert not masked_safe(*qkv(), dropout_p=1.0).any()
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [((0, 2), 3, 3), ((2, 2), 0, 3), ((2, 2), 3, 0)])
+def test_empty_inputs(batch, queries, keys):
+    results = run(masked_safe, qkv(batch, queries, keys))
+    assert results[0].shape == (*batch, queries, 8)
+    assert not any(result.any() for result in results)
+
+
+@pytest.mark.parametrize(
+    ("change", "remedy"),
+    [
+        ({"attn_mask": torch.ones(9, 11, dtype=torch.int64)}, r"mask\.bool\(\)"),
+        ({"attn_mask": torch.ones(2, 11, dtype=torch.bool)}, "None, None"),
+        ({"key": torch.ones(2, 2, 11, 8)}, "enable_gqa"),
+        ({"key": torch.ones(2, 3, 11, 8).half()}, "autocast"),
+        ({"dropout_p": 2}, "between 0 and 1"),
+    ],
+)
+def test_bad_calls_name_the_remedy(change, remedy):
+    with pytest.raises(AttentionError, match=remedy):
+        masked_safe(**dict(zip(("query", "key", "value"), qkv(), strict=True)) | change)
