@@ -1,0 +1,205 @@
+"""The right answer in float64, and how far from it rounding alone can lead.
+
+The error budget is measured, not fixed: the same inputs go through the arithmetic of a careful fused kernel,
+and a backend may be a small multiple worse than that. So the budget follows the dtype, the length and the
+size of the scores. Nothing here shares code with the backends that it judges, apart from the mask rule.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitmask.attention.contract import Call
+from vitmask.attention.masks import allowed_by
+
+Results = dict[str, Tensor]  # "output", then the gradients "query", "key", "value" and perhaps "mask"
+HALF = (torch.bfloat16, torch.float16)
+
+# FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients.
+_HALF_OUTPUT_FACTOR, _HALF_GRADIENT_FACTOR = 2, 3
+# In float32 the order of summation matters more, and a real fault is still far outside.
+_FULL_FACTOR = 8
+_FLOOR = 8 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Deviation:
+    part: str
+    error: float  # norm of the difference over norm of the truth
+    budget_used: float  # above 1, rounding does not explain it; infinite for a NaN
+
+    @property
+    def subject(self) -> str:
+        return self.part if self.part == "output" else f"{self.part} gradient"
+
+
+def worst(deviations: list[Deviation]) -> Deviation:
+    return max(deviations, key=lambda deviation: deviation.budget_used)
+
+
+class Oracle:
+    """Judges results for one call and one upstream gradient."""
+
+    def __init__(self, call: Call, upstream: Tensor) -> None:
+        self.call, self.upstream = call, upstream
+        self.truth, self.scores, self.weights = _attend(call, upstream, torch.float64, torch.float64)
+        self._term_sizes = _term_sizes(call.with_repeated_heads(), upstream, self.weights)
+
+    def judge(self, results: Results, dtype: torch.dtype) -> list[Deviation]:
+        """Compare results that were computed in `dtype`.
+
+        float64 gets float32's budget, since correct code often takes its softmax in float32.
+        """
+        careful, _, _ = _attend(self.call, self.upstream, torch.float32, dtype if dtype in HALF else torch.float32)
+        deviations = []
+        for part, actual in results.items():
+            truth = self.truth[part]
+            half_factor = _HALF_OUTPUT_FACTOR if part == "output" else _HALF_GRADIENT_FACTOR
+            factor = half_factor if dtype in HALF else _FULL_FACTOR
+            floor = _FLOOR * self._term_sizes[part] + 1e-30
+            budget = factor * _distance(careful[part], truth) + floor
+            distance = _distance(actual, truth)
+            if math.isfinite(distance):
+                deviations.append(Deviation(part, distance / max(_norm(truth), floor), distance / budget))
+            else:
+                deviations.append(Deviation(part, math.inf, math.inf))
+        return deviations
+
+
+def differentiate(
+    backend: Callable[[Call], Tensor],
+    call: Call,
+    upstream: Tensor,
+    lay_out: Callable[[Tensor], Tensor] = torch.clone,
+) -> Results:
+    """Run a backend forward and backward on copies of the inputs. A missing gradient counts as zero."""
+    leaves = {name: getattr(call, name).detach().requires_grad_() for name in ("query", "key", "value")}
+    mask = call.attn_mask
+    if mask is not None and mask.requires_grad:
+        leaves["mask"] = mask = mask.detach().requires_grad_()
+    with torch.enable_grad():
+        query, key, value = (lay_out(leaves[name]) for name in ("query", "key", "value"))
+        mask = None if mask is None else mask.clone()
+        output = backend(call._replace(query=query, key=key, value=value, attn_mask=mask))
+    require_shape(output, upstream.shape)
+    grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
+    if output.requires_grad:
+        upstream = lay_out(upstream.to(output.dtype))
+        grads = list(torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True))
+    return {"output": output.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+class WrongShapeError(Exception):
+    """The backend returned something other than a tensor of the output's shape."""
+
+
+def require_shape(output: object, shape: torch.Size) -> None:
+    if not isinstance(output, Tensor):
+        raise WrongShapeError(f"It returns a {type(output).__name__}. Return the output tensor alone.")
+    if output.shape != shape:
+        swapped = output.ndim == 4 and output.transpose(1, 2).shape == shape
+        raise WrongShapeError(
+            f"It returns shape {tuple(output.shape)} in place of {tuple(shape)}"
+            + (": the head and token axes are swapped." if swapped else ".")
+        )
+
+
+def random_upstream(call: Call, seed: int = 0) -> Tensor:
+    """An upstream gradient whose values every dtype holds exactly."""
+    batch = torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in call.with_repeated_heads()[:3]))
+    shape = (*batch, call.query.shape[-2], call.value.shape[-1])
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return noise.bfloat16().half().to(call.query.device, torch.float32)
+
+
+def visible(call: Call) -> Tensor:
+    """Which keys each query may see; broadcasts to (B, H, L, S)."""
+    shape = (call.query.shape[-2], call.key.shape[-2])
+    allowed = torch.ones(shape, dtype=torch.bool, device=call.query.device)
+    if call.is_causal:
+        allowed = allowed.tril()
+    return allowed if call.attn_mask is None else allowed & allowed_by(call.attn_mask)
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Real float32 arithmetic, and no mark left on the caller's random state."""
+    precision = torch.get_float32_matmul_precision()
+    devices = [device] if device.type == "cuda" else []
+    with torch.inference_mode(False), torch.random.fork_rng(devices), torch.autocast(device.type, enabled=False):
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(precision)
+
+
+@torch.no_grad()
+def _attend(
+    original: Call, upstream: Tensor, work: torch.dtype, storage: torch.dtype
+) -> tuple[Results, Tensor, Tensor]:
+    """Attention and its gradients, accumulated in `work` and rounded to `storage` wherever a kernel must."""
+
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.to(storage).to(work)
+
+    call = original.with_repeated_heads().to(work)
+    query, key, value, mask = call[:4]
+    scale, upstream, blocked = call.softmax_scale(), upstream.to(work), ~visible(call)
+
+    scores = query @ key.mT * scale  # (B, H, L, S)
+    logits = scores + mask.to(work) if mask is not None and mask.is_floating_point() else scores
+    logits = logits.masked_fill(blocked, -torch.inf)
+    peak = logits.amax(-1, keepdim=True).nan_to_num(nan=torch.nan, neginf=0.0)
+    exponentials = (logits - peak).exp()
+    total = exponentials.sum(-1, keepdim=True).clamp(min=1)  # below 1 only on a fully blocked row
+    output = rounded(rounded(exponentials) @ value / total)
+
+    weights = (logits - (peak + total.log())).exp()
+    grad_scores = rounded(weights * (upstream @ value.mT - (upstream * output).sum(-1, keepdim=True)))
+    grads = {
+        "query": _sum_like(grad_scores @ key * scale, original.query),
+        "key": _sum_like(grad_scores.mT @ query * scale, original.key),
+        "value": _sum_like(rounded(weights).mT @ upstream, original.value),
+    }
+    if mask is not None and mask.requires_grad:
+        grads["mask"] = grad_scores.sum_to_size(mask.shape)
+    results = {"output": output} | {name: rounded(grad) for name, grad in grads.items()}
+    return results, scores.masked_fill(blocked, 0.0), weights
+
+
+def _sum_like(grad: Tensor, source: Tensor) -> Tensor:
+    if source.ndim > 2 and source.shape[-3] != grad.shape[-3]:  # grouped or broadcast heads
+        grad = grad.unflatten(-3, (source.shape[-3], -1)).sum(-3)
+    return grad.sum_to_size(source.shape)
+
+
+@torch.no_grad()
+def _term_sizes(call: Call, upstream: Tensor, weights: Tensor) -> dict[str, float]:
+    """The norm each result would have if its terms did not cancel.
+
+    When one key takes all the weight, the true query gradient is zero but its rounding error is not.
+    """
+    query, key, value, upstream = (tensor.double().square().sum(-1, keepdim=True) for tensor in (*call[:3], upstream))
+    squared = weights.square()
+    grad_scores = squared * (upstream * value.mT / call.value.shape[-1])
+    sums = {
+        "output": squared * value.mT,
+        "value": squared * upstream,
+        "mask": grad_scores,
+        "query": grad_scores * key.mT * call.softmax_scale() ** 2,
+        "key": grad_scores * query * call.softmax_scale() ** 2,
+    }
+    return {part: math.sqrt(terms.sum().item()) for part, terms in sums.items()}
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor).item()
+
+
+def _distance(actual: Tensor, truth: Tensor) -> float:
+    return _norm(actual.double() - truth)

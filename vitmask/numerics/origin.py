@@ -1,0 +1,97 @@
+"""Find the module in which a NaN or an infinity first arises, by running a batch again."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from vitmask.attention.contract import Adapter, Call
+from vitmask.attention.routing import observing
+from vitmask.numerics.oracle import visible
+
+_DIVERGED = "Training has probably diverged: lower optim.lr, lengthen the warm-up, or set optim.clip_norm."
+
+
+def locate_non_finite(model: nn.Module, compute_loss: Callable[[], Tensor]) -> str | None:
+    """A sentence or two on where and why, or None if this batch is finite forward and backward."""
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            return f"The weights {name} are not finite. {_DIVERGED}"
+    tracer = _Tracer()
+    with ExitStack() as stack:
+        stack.enter_context(observing(model, tracer.attention))
+        for name, module in model.named_modules():
+            stack.callback(module.register_forward_hook(tracer.hook_for(name or "the model")).remove)
+        loss = compute_loss()
+        if tracer.first is None and not loss.isfinite():
+            return f"It arose in the loss, from finite logits. {_DIVERGED}"
+        if tracer.first is None and loss.requires_grad:
+            trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+            model.zero_grad()
+            loss.backward()
+            for name, parameter in reversed(trainable.items()):
+                if parameter.grad is not None:
+                    tracer.note(parameter.grad, lambda name=name: f"It arose in the gradient of {name}. {_DIVERGED}")
+    return tracer.first
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.first: str | None = None
+
+    def note(self, values: Any, explanation: Callable[..., str]) -> None:
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+        if self.first is None and not all(tensor.isfinite().all() for tensor in tensors):
+            self.first = explanation()
+
+    def hook_for(self, name: str) -> Callable[..., None]:
+        def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+            overflow = isinstance(output, Tensor) and output.dtype == torch.float16
+            cause = "float16 overflows above 65,504: try trainer.precision=bf16-mixed." if overflow else _DIVERGED
+            self.note(output, lambda: f"It first arose in the forward pass of {name}. {cause}")
+            if isinstance(output, Tensor) and output.requires_grad:
+                where = f"It first arose in the backward pass, on the way into {name}. {cause}"
+                output.register_hook(lambda grad: self.note(grad, lambda: where))
+
+        return hook
+
+    def attention(self, site: str, backend: Adapter, call: Call) -> Tensor:
+        def explain(direction: str) -> Callable[[], str]:
+            return lambda: f"It first arose in the {direction} pass of {site}. {_attention_cause(backend, call)}"
+
+        self.note(call[:3], lambda: f"It first arose in {site}, before the attention call. {_DIVERGED}")
+        query, key, value = inputs = [tensor.view_as(tensor) for tensor in call[:3]]
+        for tensor in inputs:
+            if tensor.requires_grad:
+                tensor.register_hook(lambda grad: self.note(grad, explain("backward")))
+        output = backend(call._replace(query=query, key=key, value=value))
+        self.note(output, explain("forward"))
+        return output
+
+
+@torch.no_grad()
+def _attention_cause(backend: Adapter, call: Call) -> str:
+    dead = (~visible(call).any(-1)).nonzero()
+    if len(dead):
+        *batch, row = dead[0].tolist()
+        example = f"query {row} of image {batch[0]}" if batch else f"query {row}"
+        return (
+            f"Its mask has {len(dead):,} fully masked rows ({example} is one), and a softmax over no keys is "
+            "0/0. Use attention=masked_safe, which gives zeros there, or vitmask.masked_softmax in your code."
+        )
+    repeated = call.with_repeated_heads()
+    product = (repeated.query.double() @ repeated.key.double().mT).abs().max().item()
+    if product > torch.finfo(torch.float32).max:
+        return f"Query times key reaches {product:.3g}, beyond float32. {_DIVERGED}"
+    if product > torch.finfo(call.query.dtype).max:
+        return (
+            f"Query times key reaches {product:.3g}, beyond {call.query.dtype}. Use attention=masked_safe, "
+            "which computes scores in float32, or trainer.precision=bf16-mixed."
+        )
+    return (
+        f"{backend.name}() made it from finite inputs, with scores up to {product * call.softmax_scale():.3g}. "
+        "Run `vitmask check` with the same attention settings to find the cause."
+    )
