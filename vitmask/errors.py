@@ -5,6 +5,10 @@ class VitmaskError(Exception):
     """The message names the cause and the remedy."""
 
 
+class ConfigError(VitmaskError):
+    """Settings that are wrong, or that do not fit this machine or each other."""
+
+
 class AttentionError(VitmaskError, ValueError, RuntimeError):
     """A call that a backend cannot serve, or attention that cannot be reached.
 
@@ -20,6 +24,14 @@ class DataError(VitmaskError):
     """Images or labels that cannot be used as they are."""
 
 
+class WeightsError(VitmaskError):
+    """Weights that cannot be found, read safely, or fitted to the model."""
+
+
+class RunError(VitmaskError):
+    """A run directory that cannot be read, written or continued."""
+
+
 class NonFiniteError(VitmaskError):
     """Training produced a NaN or an infinity."""
 
@@ -29,4 +41,4 @@ class Interrupted(BaseException):
 
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
-        self.exit_code = 128 + signum
+        self.signum, self.exit_code = signum, 128 + signum

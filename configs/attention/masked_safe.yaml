@@ -1,0 +1,2 @@
+# Our own forward and backward, which masks cannot break.
+name: masked_safe

@@ -1,0 +1,3 @@
+# Square crops.
+name: fixed
+mask_queries: false

@@ -1,0 +1,1 @@
+name: vit_base_patch16_224

@@ -1,0 +1,1 @@
+name: vit_small_patch16_224

@@ -1,0 +1,1 @@
+name: vit_tiny_patch16_224

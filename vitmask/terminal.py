@@ -1,0 +1,60 @@
+"""What vitmask prints. Nothing here reads markup, so paths and names stay as they are."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def say(text: str, style: str | None = None) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    errors.print(printable(f"Warning: {text}"), style="yellow", soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    errors.print(printable(f"Error: {text}"), style="red", soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """File names need not be valid UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    """`a, b, c and 7 more`"""
+    remaining = iter(names)
+    shown = ", ".join(islice(remaining, limit))
+    more = sum(1 for _ in remaining)
+    return f"{shown} and {more:,} more" if more else shown
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, note="")`. A terminal gets a bar, and a log file a line now and then."""
+    if console.is_terminal:
+        title_column, note_column = (TextColumn(text, markup=False) for text in (title, "{task.fields[note]}"))
+        columns = title_column, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), note_column
+        with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+            task = bar.add_task(title, total=total, completed=done, note="")
+            yield lambda done, note="": bar.update(task, completed=done, note=note)
+        return
+    last_line = time.monotonic()
+
+    def update(done: int, note: str = "") -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            last_line = time.monotonic()
+            say(f"{title} {done:,}/{total:,}  {note}".rstrip())
+
+    yield update
