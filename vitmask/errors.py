@@ -35,6 +35,10 @@ class RunError(VitmaskError):
 class NonFiniteError(VitmaskError):
     """Training produced a NaN or an infinity."""
 
+    def __init__(self, message: str, step: int, module: str | None) -> None:
+        super().__init__(message)
+        self.step, self.module = step, module
+
 
 class Interrupted(BaseException):
     """A signal stopped the run. Like KeyboardInterrupt, it passes through `except Exception`."""

@@ -156,7 +156,9 @@ class OptimSettings(_OpenSection):
 
 class TrainerSettings(_Section):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
-    devices: PositiveInt | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    devices: (
+        PositiveInt | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None
+    ) = None
     num_nodes: PositiveInt | None = None
     precision: Precision = "auto"
     tf32: bool = False

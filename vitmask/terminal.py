@@ -22,8 +22,9 @@ def warn(text: str) -> None:
     errors.print(printable(f"Warning: {text}"), style="yellow", soft_wrap=True)
 
 
-def complain(text: str) -> None:
-    errors.print(printable(f"Error: {text}"), style="red", soft_wrap=True)
+def report(error: str, traceback: str = "") -> None:
+    errors.print(printable(traceback), end="", soft_wrap=True)
+    errors.print(printable(f"Error: {error}"), style="red", soft_wrap=True)
 
 
 def printable(text: str) -> str:
@@ -39,11 +40,24 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return f"{shown} and {more:,} more" if more else shown
 
 
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{minutes} min"
+        if minutes < 120
+        else f"{minutes / 60:.1f} h"
+    )
+
+
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`. A terminal gets a bar, and a log file a line now and then."""
     if console.is_terminal:
-        title_column, note_column = (TextColumn(text, markup=False) for text in (title, "{task.fields[note]}"))
+        title_column, note_column = (
+            TextColumn(text, markup=False) for text in (title, "{task.fields[note]}")
+        )
         columns = title_column, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), note_column
         with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task(title, total=total, completed=done, note="")

@@ -27,7 +27,9 @@ TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-2, tor
     scale=st.sampled_from([None, 0.3]),
     strided=st.booleans(),
 )
-def test_agrees_with_float64(backend, batch, queries, keys, widths, dtype, masking, broadcast, scale, strided):
+def test_agrees_with_float64(
+    backend, batch, queries, keys, widths, dtype, masking, broadcast, scale, strided
+):
     torch.manual_seed(queries * keys)
     tensors = qkv(batch, queries, keys, *widths, dtype=dtype)
     if strided:

@@ -113,10 +113,16 @@ def test_the_mask_may_change_before_backward(boolean, compiled):
     assert_same_bits(run(then_overwrite, tensors, mask), expected)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)]
+)
 def test_scores_that_fit_float32_give_finite_results(tiling, dtype, size):
     query, key, value = qkv(width=64)
-    tensors = [(query.sign() * size).to(dtype), (query[:, :, :7].sign() * size).to(dtype), value[:, :, :7].to(dtype)]
+    tensors = [
+        (query.sign() * size).to(dtype),
+        (query[:, :, :7].sign() * size).to(dtype),
+        value[:, :, :7].to(dtype),
+    ]
     assert masked_safe(*tensors).isfinite().all()
     forty = torch.full((1, 1, 4, 64), 40.0, dtype=dtype)
     assert all(result.isfinite().all() for result in run(masked_safe, [forty] * 3))

@@ -63,7 +63,10 @@ FAMILIES = {
     "dinov3": (lambda: tiny_vit("vit_small_patch16_dinov3"), 2),
     "siglip": (lambda: tiny_vit("vit_base_patch16_siglip_224"), 3),
     "naflex": (lambda: tiny_vit("naflexvit_base_patch16_map"), 3),
-    "swin": (lambda: timm.models.SwinTransformer(32, embed_dim=12, depths=(2,), num_heads=(2,), window_size=4), 2),
+    "swin": (
+        lambda: timm.models.SwinTransformer(32, embed_dim=12, depths=(2,), num_heads=(2,), window_size=4),
+        2,
+    ),
     "torchvision": (torchvision_vit, 2),
     "hugging face": (hugging_face_vit, 2),
 }

@@ -8,13 +8,17 @@ def scale_gradient(tensor, factor):
     return tensor * factor + (tensor * (1 - factor)).detach()
 
 
-def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, fault=""):
+def attention(
+    q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, fault=""
+):
     if fault == "scale argument ignored" or scale is None:
         scale = q.shape[-1] ** -0.5
     scale = {"no_scale": 1.0, "scale twice": scale**2, "subtle_scale": scale * 1.0005}.get(fault, scale)
     if enable_gqa:
         copies = q.shape[1] // k.shape[1]
-        k, v = (t.repeat(1, copies, 1, 1) if fault == "tiled" else t.repeat_interleave(copies, 1) for t in (k, v))
+        k, v = (
+            t.repeat(1, copies, 1, 1) if fault == "tiled" else t.repeat_interleave(copies, 1) for t in (k, v)
+        )
     if fault == "axes":
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if fault == "in place":

@@ -86,7 +86,9 @@ def test_rows_repaired_too_late_are_named():
 def by_einsum(q, k, v):
     batch, heads, _, width = q.shape
     scores = torch.einsum("bhie,bhje->bhij", q / width**0.25, k / width**0.25)
-    return torch.einsum("bhij,bhje->bhie", scores.log_softmax(-1).exp(), v).reshape(batch, heads, -1, v.shape[-1])
+    return torch.einsum("bhij,bhje->bhie", scores.log_softmax(-1).exp(), v).reshape(
+        batch, heads, -1, v.shape[-1]
+    )
 
 
 def with_float32_softmax(query, key, value, attn_mask=None, scale=None):

@@ -72,7 +72,9 @@ class PortableKernel:
             value = _gather(group.of_keys(self.value), group.dead_keys, dtype)
             upstream = _gather(group.of_queries(grad_output), group.dead_queries, dtype)
             to_query = group.of_queries(grad_query)
-            to_key, to_value = (_SumOverTiles(group, grad, self.score_dtype) for grad in (grad_key, grad_value))
+            to_key, to_value = (
+                _SumOverTiles(group, grad, self.score_dtype) for grad in (grad_key, grad_value)
+            )
 
             for rows, keys, weights in self._weights(group, *score_inputs):
                 grad_weights = torch.bmm(upstream[:, rows], value[:, :keys].mT).to(self.score_dtype)

@@ -52,6 +52,7 @@ class _MaskedSafe(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         ctx.options = (dropout_p, is_causal, scale)
+        ctx.kernel = "portable"
         ctx.mask_needs_grad = mask is not None and mask.requires_grad
         output, row_stats, mask_copy = kernels.forward(query, key, value, mask, seed, *ctx.options)
         ctx.save_for_backward(query, key, value, None if mask is None else mask_copy, seed, output, row_stats)

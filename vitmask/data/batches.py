@@ -61,7 +61,9 @@ class Batches:
         if batch.coordinates is None or batch.valid is None:
             return batch._replace(mix=blend.of_pixels(places, *images[0].shape[:2]))
         mix = blend.of_patches(places, self._grids(images))
-        return batch._replace(mix=mix, coordinates=batch.coordinates[: len(slots)], valid=batch.valid[: len(slots)])
+        return batch._replace(
+            mix=mix, coordinates=batch.coordinates[: len(slots)], valid=batch.valid[: len(slots)]
+        )
 
     def _read(self, index: int, unreadable: dict[str, str]) -> tuple[np.ndarray, int]:
         try:
@@ -95,7 +97,9 @@ class Batches:
         for place, (image, (rows, columns)) in enumerate(zip(images, grids, strict=True)):
             count = rows * columns
             patches[place, :count] = image.reshape(rows, size, columns, -1).swapaxes(1, 2).reshape(count, -1)
-            coordinates[place, :count, 0], coordinates[place, :count, 1] = np.divmod(np.arange(count), columns)
+            coordinates[place, :count, 0], coordinates[place, :count, 1] = np.divmod(
+                np.arange(count), columns
+            )
             valid[place, :count] = True
         pixels, *layout = map(torch.from_numpy, (patches, coordinates, valid))
         return Batch(pixels, torch.tensor(labels), layout[0], layout[1], unreadable=unreadable)

@@ -98,7 +98,9 @@ def open_files(root: Path, *, max_pixels: int, need_train: bool = True) -> Datas
 def _scan(root: Path, location: Location, title: str) -> _Scanned:
     index = location.index()
     if not len(index.records):
-        raise DataError(f"The {title} split is empty: there are no images in {location.base}. Check data.root.")
+        raise DataError(
+            f"The {title} split is empty: there are no images in {location.base}. Check data.root."
+        )
     labels = index.records["label"]
     if location.layout == layouts.SHARDS and (manifest := read_manifest(root)):
         return _Scanned(location, index, [manifest["classes"][int(name)] for name in index.classes], labels)
@@ -116,8 +118,13 @@ def _scan(root: Path, location: Location, title: str) -> _Scanned:
         )
     label_file, class_of = found
     if unlisted := [name for name in loose.values() if Path(name).stem not in class_of]:
-        raise DataError(f"{label_file} has no label for {some_of(unlisted)}. Add their rows, or remove the images.")
-    names = [class_of[Path(loose[i]).stem] if i in loose else index.classes[label] for i, label in enumerate(labels)]
+        raise DataError(
+            f"{label_file} has no label for {some_of(unlisted)}. Add their rows, or remove the images."
+        )
+    names = [
+        class_of[Path(loose[i]).stem] if i in loose else index.classes[label]
+        for i, label in enumerate(labels)
+    ]
     classes, labels = np.unique(names, return_inverse=True)
     return _Scanned(location, index, classes.tolist(), labels, label_file)
 
@@ -129,7 +136,9 @@ def _classes(root: Path, train_location: Location | None, train: _Scanned | None
     decisive = train or val
     if decisive.location.layout == layouts.SHARDS:  # their indices are the labels already
         if (highest := max(map(int, decisive.classes))) > _MAX_CLASS_INDEX:
-            raise DataError(f"The shards hold the class {highest}. A .cls member is an index, counted from 0.")
+            raise DataError(
+                f"The shards hold the class {highest}. A .cls member is an index, counted from 0."
+            )
         return [str(label) for label in range(highest + 1)]
     if train_location is not None:
         return in_label_order(train_location.class_folders() or train_location.index().classes)

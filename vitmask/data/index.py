@@ -21,7 +21,9 @@ from vitmask.atomic import atomic_write
 from vitmask.terminal import warn
 
 _VERSION = 1
-_RECORD = np.dtype([("name_end", "<i8"), ("label", "<i4"), ("archive", "<i4"), ("offset", "<i8"), ("size", "<u4")])
+_RECORD = np.dtype(
+    [("name_end", "<i8"), ("label", "<i4"), ("archive", "<i4"), ("offset", "<i8"), ("size", "<u4")]
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class IndexBuilder:
         """Call before reading a folder or archive: the index is stale once it changes."""
         self.stamps[str(path)] = _stamp(path)
 
-    def add(self, name: str, class_name: str, archive: str | None = None, offset: int = 0, size: int = 0) -> None:
+    def add(
+        self, name: str, class_name: str, archive: str | None = None, offset: int = 0, size: int = 0
+    ) -> None:
         self._names += os.fsencode(name)
         label = self._classes.setdefault(class_name, len(self._classes))
         container = -1 if archive is None else self._archives.setdefault(archive, len(self._archives))
@@ -94,7 +98,9 @@ def cached_index(sources: Iterable[Path], scan: Callable[[IndexBuilder], None]) 
 
 
 def _warn_not_cached(error: OSError) -> None:
-    warn(f"The index is not cached in {cache_folder()} ({error.strerror}). Set VITMASK_CACHE to another folder.")
+    warn(
+        f"The index is not cached in {cache_folder()} ({error.strerror}). Set VITMASK_CACHE to another folder."
+    )
 
 
 def _stamp(path: str | Path) -> list[int] | None:
@@ -122,5 +128,7 @@ def _load(path: Path) -> Index | None:
         content = np.asarray(np.memmap(file, np.uint8, "r"))[len(line) :]
         boundary = header["count"] * _RECORD.itemsize
         if header["version"] == _VERSION and fresh and len(content) == boundary + header["name_bytes"]:
-            return Index(header["classes"], header["archives"], content[:boundary].view(_RECORD), content[boundary:])
+            return Index(
+                header["classes"], header["archives"], content[:boundary].view(_RECORD), content[boundary:]
+            )
     return None

@@ -29,7 +29,10 @@ def read_solution(path: Path) -> dict[str, str]:
     lines = [line for line in lines if not line.lower().startswith("sep=")]  # Excel's hint
     delimiter = max(",;\t", key=lines[0].count) if lines else ","
     try:
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+        rows = [
+            [cell.strip() for cell in row]
+            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        ]
     except csv.Error as error:
         raise DataError(f"{path} is not a CSV file ({error}). Download it again.") from None
     header = [cell.lower() for cell in rows[0]] if rows else []
@@ -66,7 +69,16 @@ def read_devkit(path: Path) -> dict[str, str]:
         wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
         ids = _text(files[_TRUTH]).split()
         return {f"ILSVRC2012_val_{number:08d}": wnids[int(id)] for number, id in enumerate(ids, start=1)}
-    except (OSError, EOFError, KeyError, IndexError, ValueError, tarfile.TarError, zlib.error, MatReadError) as error:
+    except (
+        OSError,
+        EOFError,
+        KeyError,
+        IndexError,
+        ValueError,
+        tarfile.TarError,
+        zlib.error,
+        MatReadError,
+    ) as error:
         raise DataError(
             f"Cannot read data/{_META} and data/{_TRUTH} from {path} ({error!r}). Download the devkit again."
         ) from None

@@ -31,7 +31,9 @@ class Location:
         """The classes, empty ones included, where a folder lists them without an index."""
         if self.sources != [self.base] or not self.base.is_dir():
             return None
-        entries = [entry for entry in visible_entries(self.base) if entry.is_dir() or entry.name.endswith(".tar")]
+        entries = [
+            entry for entry in visible_entries(self.base) if entry.is_dir() or entry.name.endswith(".tar")
+        ]
         return [class_name(entry.name if entry.is_dir() else entry.name[:-4]) for entry in entries]
 
 
@@ -44,7 +46,9 @@ def locate(root: Path, split: str) -> Location | None:
         if not parent.is_dir():
             continue
         names = (*SPLIT_NAMES[split], f"ilsvrc2012_img_{split}")
-        folders = {entry.name.lower(): Path(entry.path) for entry in visible_entries(parent) if entry.is_dir()}
+        folders = {
+            entry.name.lower(): Path(entry.path) for entry in visible_entries(parent) if entry.is_dir()
+        }
         if folder := next((folders[name] for name in names if name in folders), None):
             if shards := _numbered_tars(folder):
                 return _shards(shards)

@@ -15,7 +15,9 @@ from vitmask.processes import exit_with_parent, stop_signals_blocked
 class BatchLoader(DataLoader[Batch]):
     """Yields `build(number)` for each of `numbers`, which is iterated afresh on every pass."""
 
-    def __init__(self, build: Callable[[int], Batch], numbers: Iterable[int], workers: int, pin: bool) -> None:
+    def __init__(
+        self, build: Callable[[int], Batch], numbers: Iterable[int], workers: int, pin: bool
+    ) -> None:
         super().__init__(
             _Built(build),
             batch_size=None,

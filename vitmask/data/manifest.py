@@ -31,7 +31,9 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError):
         raise DataError(f"{folder / MANIFEST} is damaged. Copy it again, or pack again.") from None
     if version > FORMAT:
-        raise DataError(f"{folder} has pack format {version}, and this vitmask reads {FORMAT}. Upgrade vitmask.")
+        raise DataError(
+            f"{folder} has pack format {version}, and this vitmask reads {FORMAT}. Upgrade vitmask."
+        )
     return manifest
 
 
@@ -39,5 +41,7 @@ def require_shards(folder: Path, manifest: dict[str, Any], split: str) -> list[P
     sizes = {folder / name: size for name, size in manifest["shards"].items() if name.startswith(split)}
     for shard, size in sizes.items():
         if not shard.is_file() or shard.stat().st_size != size:
-            raise DataError(f"The shard {shard} is missing or has changed size. Copy it again, or pack again.")
+            raise DataError(
+                f"The shard {shard} is missing or has changed size. Copy it again, or pack again."
+            )
     return list(sizes)

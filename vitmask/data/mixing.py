@@ -37,7 +37,11 @@ class Blend:
         rng = random.Random(seed)
         cut = augment.cutmix > 0 and (augment.mixup == 0 or rng.random() < 0.5)
         alpha = augment.cutmix if cut else augment.mixup
-        return cls(rng.betavariate(alpha, alpha), (rng.random(), rng.random()) if cut else None) if alpha else None
+        return (
+            cls(rng.betavariate(alpha, alpha), (rng.random(), rng.random()) if cut else None)
+            if alpha
+            else None
+        )
 
     def of_pixels(self, partners: list[int], height: int, width: int) -> Mix:
         weight = self._weights(height, width)
@@ -56,7 +60,12 @@ class Blend:
             weight[own, : len(y)] = self._weights(rows, columns).ravel() * overlap
             source[own, : len(y)] = (y * their_columns + x) * overlap
             share.append(float(weight[own, : len(y)].mean(dtype=np.float64)))
-        return Mix(torch.tensor(partners), torch.from_numpy(weight)[..., None], torch.from_numpy(source), torch.tensor(share))
+        return Mix(
+            torch.tensor(partners),
+            torch.from_numpy(weight)[..., None],
+            torch.from_numpy(source),
+            torch.tensor(share),
+        )
 
     def _weights(self, height: int, width: int) -> np.ndarray:
         if self.box_centre is None:

@@ -58,12 +58,18 @@ def pack(
         for number, samples in enumerate(parts)
     ]
     with _marked_incomplete(target):
-        results = _write_all(shards, workers, partial(_write_shard, short_side=short_side, max_pixels=max_pixels))
+        results = _write_all(
+            shards, workers, partial(_write_shard, short_side=short_side, max_pixels=max_pixels)
+        )
         write_manifest(target, classes, [shard.path for shard in shards], short_side)
     if unreadable := sorted(name for _, names in results for name in names):
-        warn(f"{len(unreadable):,} images cannot be read, and went in as they are: {some_of(unreadable, 20)}.")
+        warn(
+            f"{len(unreadable):,} images cannot be read, and went in as they are: {some_of(unreadable, 20)}."
+        )
     megabytes = sum(shard.path.stat().st_size for shard in shards) / 1e6
-    say(f"Packed {sum(count for count, _ in results):,} images into {len(shards):,} shards ({megabytes:,.1f} MB).")
+    say(
+        f"Packed {sum(count for count, _ in results):,} images into {len(shards):,} shards ({megabytes:,.1f} MB)."
+    )
     say(f"Train on them with data=imagenet data.root={target}")
 
 
@@ -73,7 +79,9 @@ def _plan(source: Path, shard_size: int, max_pixels: int) -> tuple[list[str], di
         files = parquet_splits(source)
         classes = parquet_classes([path for paths in files.values() for path in paths])
         say(f"Data: {source} (parquet): {len(classes):,} classes, {sum(map(len, files.values())):,} files")
-        return classes, {split: [partial(parquet_rows, path) for path in paths] for split, paths in files.items()}
+        return classes, {
+            split: [partial(parquet_rows, path) for path in paths] for split, paths in files.items()
+        }
     dataset = open_files(source, max_pixels=max_pixels, need_train=has_train)
     say(f"Data: {dataset.summary()}")
     parts: dict[str, list[Samples]] = {}
@@ -82,7 +90,9 @@ def _plan(source: Path, shard_size: int, max_pixels: int) -> tuple[list[str], di
         count = len(split.labels)
         # Streaming readers shuffle only a little, so a shard must not hold just one class.
         order = np.random.RandomState(0).permutation(count) if name == "train" else np.arange(count)
-        parts[name] = [partial(_file_rows, split, order[i : i + shard_size]) for i in range(0, count, shard_size)]
+        parts[name] = [
+            partial(_file_rows, split, order[i : i + shard_size]) for i in range(0, count, shard_size)
+        ]
     return dataset.classes, parts
 
 

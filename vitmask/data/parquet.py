@@ -13,9 +13,14 @@ from vitmask.errors import DataError
 
 def parquet_splits(root: Path) -> dict[str, list[Path]]:
     files = parquet_files(root)
-    splits = {split: [f for f in files if names_split(os.path.relpath(f, root), split)] for split in ("train", "val")}
+    splits = {
+        split: [f for f in files if names_split(os.path.relpath(f, root), split)]
+        for split in ("train", "val")
+    }
     if not splits["val"]:
-        raise DataError(f"No parquet file in {root} has val or validation in its name. Rename the ones to score on.")
+        raise DataError(
+            f"No parquet file in {root} has val or validation in its name. Rename the ones to score on."
+        )
     return {split: paths for split, paths in splits.items() if paths}
 
 

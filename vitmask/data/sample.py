@@ -9,7 +9,18 @@ import numpy as np
 from vitmask.data.source import Dataset
 
 SAMPLE_FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"
-CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+CLASSES = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
 _BACKGROUND = 16  # the black around an item holds faint compression noise
 
 

@@ -13,7 +13,14 @@ from vitmask.data.index import IndexBuilder
 from vitmask.errors import DataError
 from vitmask.terminal import progress
 
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_SYSTEM_FOLDERS = {
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+}
 
 
 def is_hidden(name: str) -> bool:
@@ -23,7 +30,9 @@ def is_hidden(name: str) -> bool:
 def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name)
+            return sorted(
+                (entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name
+            )
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
 
@@ -64,7 +73,10 @@ def _scan_class(builder: IndexBuilder, path: str, prefix: str, label: str, above
 
 def scan_official_tar(builder: IndexBuilder, path: Path) -> None:
     """A tar of class tars, as for training, or of unlabelled images, as for validation."""
-    with _archive(builder, path) as (archive, members), progress("Indexing, MB", path.stat().st_size >> 20) as update:
+    with (
+        _archive(builder, path) as (archive, members),
+        progress("Indexing, MB", path.stat().st_size >> 20) as update,
+    ):
         for member in members:
             if member.name.endswith(".tar"):
                 label = Path(member.name).stem
@@ -111,7 +123,9 @@ def _is_image(member: tarfile.TarInfo) -> bool:
 
 
 @contextmanager
-def _archive(builder: IndexBuilder, path: Path) -> Iterator[tuple[tarfile.TarFile, Iterator[tarfile.TarInfo]]]:
+def _archive(
+    builder: IndexBuilder, path: Path
+) -> Iterator[tuple[tarfile.TarFile, Iterator[tarfile.TarInfo]]]:
     builder.watch(path)
     try:
         with tarfile.open(path, "r:") as archive:

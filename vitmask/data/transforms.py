@@ -51,7 +51,9 @@ class Patching:
 
 
 class Transform:
-    def __init__(self, preprocessing: Preprocessing, augment: AugmentSettings, patching: Patching | None) -> None:
+    def __init__(
+        self, preprocessing: Preprocessing, augment: AugmentSettings, patching: Patching | None
+    ) -> None:
         self.preprocessing, self.augment, self.patching = preprocessing, augment, patching
         self.rand_augment = None
         if augment.rand_augment:
@@ -78,7 +80,10 @@ class Transform:
             # Enlarging all of a thin strip could take gigabytes, and only its middle is kept.
             image = _centre(image, [min(side, _MAX_ASPECT * min(_size(image))) for side in _size(image)])
             height, width = _size(image)
-            scaled = [max(scaled[0], scaled[1] * height // width), max(scaled[1], scaled[0] * width // height)]
+            scaled = [
+                max(scaled[0], scaled[1] * height // width),
+                max(scaled[1], scaled[0] * width // height),
+            ]
         return _centre(self._resize(image, (scaled[0], scaled[1])), list(size))
 
     def for_training(self, image: np.ndarray, seed: int) -> np.ndarray:
@@ -101,7 +106,9 @@ class Transform:
             random.seed(rng.getrandbits(64))  # timm draws from the global generators
             np.random.seed(rng.getrandbits(32))
             image = np.array(self.rand_augment(Image.fromarray(image)))
-        if rng.random() < augment.erase and (box := _random_box(rng, _size(image), _ERASED_AREA, _ERASED_RATIOS)):
+        if rng.random() < augment.erase and (
+            box := _random_box(rng, _size(image), _ERASED_AREA, _ERASED_RATIOS)
+        ):
             noise = np.random.default_rng(rng.getrandbits(64)).standard_normal(image[box].shape, np.float32)
             image[box] = (255 * (noise * self.preprocessing.std + self.preprocessing.mean)).clip(0, 255)
         return image

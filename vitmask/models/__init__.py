@@ -1,0 +1,1 @@
+"""timm models: building them, initialising them and loading their weights."""

@@ -28,7 +28,13 @@ class Cases:
         return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, self.dtype)
 
     def call(
-        self, batch: int = 2, heads: int = 3, tokens: int = 24, width: int = 32, spread: float = 1, **options: Any
+        self,
+        batch: int = 2,
+        heads: int = 3,
+        tokens: int = 24,
+        width: int = 32,
+        spread: float = 1,
+        **options: Any,
     ) -> Call:
         """`spread` is the standard deviation of the scores."""
         query, key, value = (self.noise(batch, heads, tokens, width) for _ in range(3))
@@ -47,7 +53,14 @@ class Cases:
         return self.noise(*allowed.shape).masked_fill(~allowed, -torch.inf)
 
     def ordinary(self) -> list[Case]:
-        shapes = [(2, 3, 17, 32), (2, 8, 8, 16), (3, 2, 64, 64), (2, 6, 197, 64), (1, 2, 576, 64), (2, 2, 1, 16)]
+        shapes = [
+            (2, 3, 17, 32),
+            (2, 8, 8, 16),
+            (3, 2, 64, 64),
+            (2, 6, 197, 64),
+            (1, 2, 576, 64),
+            (2, 2, 1, 16),
+        ]
         shapes += [(9, 12, 2, 128), (1, 1, 65, 72), (2, 16, 32, 32), (1, 1, 1025, 16)]
         cases = [Case(f"shape {shape}", self.call(*shape)) for shape in shapes]
         return [
@@ -93,8 +106,11 @@ class Cases:
         ]
         for shape in [(24, 24), (2, 1, 24, 24), (2, 1, 24, 24), (2, 3, 24, 24), (1, 3, 24, 24)]:
             cases.append(Case(f"a mask of shape {shape}", self.call(attn_mask=self.scattered(*shape))))
+        low = self.call(attn_mask=self.padding())
+        low.query[..., 0], low.key[..., 0] = -42, 42  # a weak fill value would now outscore every real key
         return [
             *cases,
+            Case("padding and scores near -300", low),
             Case("padding on the left", self.call(tokens=300, attn_mask=self.padding(300).flip(-1))),
             Case("padding and scores of spread 16", self.call(spread=16, attn_mask=self.padding())),
             Case("padding and a scale", self.call(scale=0.3, attn_mask=self.padding())),
@@ -121,7 +137,10 @@ class Cases:
     def grouped_heads(self) -> list[Case]:
         call = self.call(heads=6, enable_gqa=True)
         return [
-            Case(f"6 query heads on {heads}", call._replace(key=call.key[:, :heads], value=call.value[:, :heads]))
+            Case(
+                f"6 query heads on {heads}",
+                call._replace(key=call.key[:, :heads], value=call.value[:, :heads]),
+            )
             for heads in (2, 3, 1)
         ]
 

@@ -70,9 +70,13 @@ def _findings(backend: Adapter, device: torch.device, variant: bool) -> list[Fin
         try:
             return Finding(name, *check(backend, Cases(device, dtype)))
         except Exception as error:
-            return Finding(name, Grade.UNSUPPORTED if isinstance(error, REFUSALS) else on_crash, describe(error))
+            return Finding(
+                name, Grade.UNSUPPORTED if isinstance(error, REFUSALS) else on_crash, describe(error)
+            )
 
-    problems = {dtype: _why_not(backend, Cases(device, dtype)) for dtype in (torch.float32, *HALF, torch.float64)}
+    problems = {
+        dtype: _why_not(backend, Cases(device, dtype)) for dtype in (torch.float32, *HALF, torch.float64)
+    }
     usable = [dtype for dtype, problem in problems.items() if problem is None]
     if not usable:
         return [Finding("runs", Grade.FAIL, f"On inputs of shape (2, 3, 24, 32): {problems[torch.float32]}")]

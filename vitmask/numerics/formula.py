@@ -102,7 +102,9 @@ def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
     call = cases.call(4, 4, tokens=32, width=64)
     identity = torch.eye(32, dtype=cases.dtype, device=cases.device).repeat(4, 4, 1, 2)
     weights = backend(call._replace(value=identity.clone())).double()
-    dropped, again = (backend(call._replace(value=identity.clone(), dropout_p=rate)).double() for _ in range(2))
+    dropped, again = (
+        backend(call._replace(value=identity.clone(), dropout_p=rate)).double() for _ in range(2)
+    )
     kept = dropped != 0
     share = 1 - kept.double().mean().item()
     if abs(share - rate) > 0.02:  # six standard deviations
@@ -111,7 +113,10 @@ def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
         return Grade.FAIL, "Dropout is applied to the output or the values, not to the weights."
     factors = dropped[kept] / weights[kept] * (1 - rate)
     if (factors - 1).abs().max() > max(1e-4, 4 * torch.finfo(cases.dtype).eps):
-        return Grade.FAIL, "Dropout is not rescaled as it should be: divide the kept weights by 1 - dropout_p."
+        return (
+            Grade.FAIL,
+            "Dropout is not rescaled as it should be: divide the kept weights by 1 - dropout_p.",
+        )
     if torch.equal(kept, again != 0) or any(torch.equal(*kept.transpose(0, axis)[:2]) for axis in range(3)):
         return Grade.FAIL, "Dropout repeats its pattern across calls, images, heads or queries."
     return Grade.PASS, ""

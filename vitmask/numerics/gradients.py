@@ -31,7 +31,11 @@ class GradientReport:
     def __str__(self) -> str:
         total = sum(map(len, (self.missing, self.zero, self.non_finite, self.healthy)))
         lines = [f"{len(self.healthy)} of {total} trainable parameters have a usable gradient."]
-        titles = {"missing": "No gradient (missing)", "zero": "Zero gradient", "non_finite": "Non-finite gradient"}
+        titles = {
+            "missing": "No gradient (missing)",
+            "zero": "Zero gradient",
+            "non_finite": "Non-finite gradient",
+        }
         for kind, title in titles.items():
             if names := getattr(self, kind):
                 lines.append(textwrap.fill(f"{title}: {', '.join(names)}", 100, subsequent_indent="  "))

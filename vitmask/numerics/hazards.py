@@ -62,9 +62,15 @@ def mask_changed_after_forward(backend: Adapter, cases: Cases) -> Outcome:
         try:
             results = differentiate(then_overwrite, call, random_upstream(call))
         except RuntimeError:
-            return Grade.WARN, "Backward raises if the mask is updated in place after forward. Clone the mask."
+            return (
+                Grade.WARN,
+                "Backward raises if the mask is updated in place after forward. Clone the mask.",
+            )
         if not all(same(results[part].nan_to_num(), expected[part].nan_to_num()) for part in results):
-            return Grade.WARN, "Gradients change if the mask is updated in place after forward. Clone the mask."
+            return (
+                Grade.WARN,
+                "Gradients change if the mask is updated in place after forward. Clone the mask.",
+            )
     return Grade.PASS, ""
 
 
@@ -76,10 +82,15 @@ def very_negative_bias(backend: Adapter, cases: Cases) -> Outcome:
     call = call._replace(value=call.value.abs())
     upstream = random_upstream(call).abs()
     results = run_seeded(backend, call, upstream)
-    ratio = ((results["value"].double() * call.value).sum() / (results["output"].double() * upstream).sum()).item()
+    ratio = (
+        (results["value"].double() * call.value).sum() / (results["output"].double() * upstream).sum()
+    ).item()
     if abs(ratio - 1) < 0.02:
         return Grade.PASS, ""
-    return Grade.WARN, f"With rows filled with -1e9, the value gradient is {ratio:.3g} times what forward implies."
+    return (
+        Grade.WARN,
+        f"With rows filled with -1e9, the value gradient is {ratio:.3g} times what forward implies.",
+    )
 
 
 def _in_accepted_forms(backend: Adapter, cases: Cases, allowed: Tensor) -> list[Tensor]:

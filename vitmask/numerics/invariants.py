@@ -32,7 +32,10 @@ def repeatable(backend: Adapter, cases: Cases) -> Outcome:
     first, second = (differentiate(backend, call, random_upstream(call))["output"] for _ in range(2))
     if same(first.nan_to_num(), second.nan_to_num()):
         return Grade.PASS, ""
-    return Grade.FAIL, "Two calls give different outputs: dropout or noise is applied although dropout_p is 0."
+    return (
+        Grade.FAIL,
+        "Two calls give different outputs: dropout or noise is applied although dropout_p is 0.",
+    )
 
 
 def inputs_untouched(backend: Adapter, cases: Cases) -> Outcome:
@@ -134,6 +137,8 @@ def _slope_agrees(backend: Adapter, call: Call, part: str, gradient: Tensor, noi
     # Noise finds a gradient that points the wrong way. The gradient itself finds one of the wrong length.
     for direction in (noise.double(), gradient / max(typical_slope, 1e-30)):
         predicted = (gradient * direction).sum().item()
-        if not any(abs(slope(direction, step) - predicted) <= _SLOPE_TOLERANCE * typical_slope for step in _STEPS):
+        if not any(
+            abs(slope(direction, step) - predicted) <= _SLOPE_TOLERANCE * typical_slope for step in _STEPS
+        ):
             return False
     return True

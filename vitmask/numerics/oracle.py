@@ -54,7 +54,9 @@ class Oracle:
 
         float64 gets float32's budget, since correct code often takes its softmax in float32.
         """
-        careful, _, _ = _attend(self.call, self.upstream, torch.float32, dtype if dtype in HALF else torch.float32)
+        careful, _, _ = _attend(
+            self.call, self.upstream, torch.float32, dtype if dtype in HALF else torch.float32
+        )
         deviations = []
         for part, actual in results.items():
             truth = self.truth[part]
@@ -130,7 +132,11 @@ def isolated(device: torch.device) -> Iterator[None]:
     """Real float32 arithmetic, and no mark left on the caller's random state."""
     precision = torch.get_float32_matmul_precision()
     devices = [device] if device.type == "cuda" else []
-    with torch.inference_mode(False), torch.random.fork_rng(devices), torch.autocast(device.type, enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices),
+        torch.autocast(device.type, enabled=False),
+    ):
         torch.set_float32_matmul_precision("highest")
         try:
             yield
@@ -184,7 +190,9 @@ def _term_sizes(call: Call, upstream: Tensor, weights: Tensor) -> dict[str, floa
 
     When one key takes all the weight, the true query gradient is zero but its rounding error is not.
     """
-    query, key, value, upstream = (tensor.double().square().sum(-1, keepdim=True) for tensor in (*call[:3], upstream))
+    query, key, value, upstream = (
+        tensor.double().square().sum(-1, keepdim=True) for tensor in (*call[:3], upstream)
+    )
     squared = weights.square()
     grad_scores = squared * (upstream * value.mT / call.value.shape[-1])
     sums = {

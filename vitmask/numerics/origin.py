@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,62 +14,68 @@ from vitmask.attention.routing import observing
 from vitmask.numerics.oracle import visible
 
 _DIVERGED = "Training has probably diverged: lower optim.lr, lengthen the warm-up, or set optim.clip_norm."
+_OVERFLOWED = "float16 overflows above 65,504: try trainer.precision=bf16-mixed."
 
 
-def locate_non_finite(model: nn.Module, compute_loss: Callable[[], Tensor]) -> str | None:
-    """A sentence or two on where and why, or None if this batch is finite forward and backward."""
+class Origin(NamedTuple):
+    module: str
+    explanation: str  # a sentence or two on where and why
+
+
+def non_finite_weights(model: nn.Module) -> Origin | None:
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
-            return f"The weights {name} are not finite. {_DIVERGED}"
+            return Origin(name, f"The weights {name} are not finite. {_DIVERGED}")
+    return None
+
+
+def locate_non_finite(model: nn.Module, compute_loss: Callable[[], Tensor]) -> Origin | None:
+    """None if this batch is finite, forward and backward."""
+    if origin := non_finite_weights(model):
+        return origin
     tracer = _Tracer()
     with ExitStack() as stack:
         stack.enter_context(observing(model, tracer.attention))
         for name, module in model.named_modules():
             stack.callback(module.register_forward_hook(tracer.hook_for(name or "the model")).remove)
         loss = compute_loss()
-        if tracer.first is None and not loss.isfinite():
-            return f"It arose in the loss, from finite logits. {_DIVERGED}"
+        tracer.note(loss, "the loss", "{}, from finite logits", lambda: _DIVERGED)
         if tracer.first is None and loss.requires_grad:
-            trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
             model.zero_grad()
             loss.backward()
-            for name, parameter in reversed(trainable.items()):
-                if parameter.grad is not None:
-                    tracer.note(parameter.grad, lambda name=name: f"It arose in the gradient of {name}. {_DIVERGED}")
+            for name, parameter in reversed(list(model.named_parameters())):
+                tracer.note(parameter.grad, name, "the gradient of {}", lambda: _DIVERGED)
     return tracer.first
 
 
 class _Tracer:
     def __init__(self) -> None:
-        self.first: str | None = None
+        self.first: Origin | None = None
 
-    def note(self, values: Any, explanation: Callable[..., str]) -> None:
+    def note(self, values: Any, module: str, place: str, cause: Callable[[], str]) -> None:
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
         if self.first is None and not all(tensor.isfinite().all() for tensor in tensors):
-            self.first = explanation()
+            self.first = Origin(module, f"It first arose in {place.format(module)}. {cause()}")
 
     def hook_for(self, name: str) -> Callable[..., None]:
         def hook(module: nn.Module, inputs: Any, output: Any) -> None:
-            overflow = isinstance(output, Tensor) and output.dtype == torch.float16
-            cause = "float16 overflows above 65,504: try trainer.precision=bf16-mixed." if overflow else _DIVERGED
-            self.note(output, lambda: f"It first arose in the forward pass of {name}. {cause}")
+            cause = _OVERFLOWED if isinstance(output, Tensor) and output.dtype == torch.float16 else _DIVERGED
+            self.note(output, name, "the forward pass of {}", lambda: cause)
             if isinstance(output, Tensor) and output.requires_grad:
-                where = f"It first arose in the backward pass, on the way into {name}. {cause}"
-                output.register_hook(lambda grad: self.note(grad, lambda: where))
+                place = "the backward pass, on the way into {}"
+                output.register_hook(lambda grad: self.note(grad, name, place, lambda: cause))
 
         return hook
 
     def attention(self, site: str, backend: Adapter, call: Call) -> Tensor:
-        def explain(direction: str) -> Callable[[], str]:
-            return lambda: f"It first arose in the {direction} pass of {site}. {_attention_cause(backend, call)}"
-
-        self.note(call[:3], lambda: f"It first arose in {site}, before the attention call. {_DIVERGED}")
+        cause = partial(_attention_cause, backend, call)
+        self.note(call[:3], site, "{}, before the attention call", lambda: _DIVERGED)
         query, key, value = inputs = [tensor.view_as(tensor) for tensor in call[:3]]
         for tensor in inputs:
             if tensor.requires_grad:
-                tensor.register_hook(lambda grad: self.note(grad, explain("backward")))
+                tensor.register_hook(lambda grad: self.note(grad, site, "the backward pass of {}", cause))
         output = backend(call._replace(query=query, key=key, value=value))
-        self.note(output, explain("forward"))
+        self.note(output, site, "the forward pass of {}", cause)
         return output
 
 

@@ -12,7 +12,9 @@ from vitmask.numerics.oracle import Deviation, Oracle, Results, visible
 
 def explain(oracle: Oracle, results: Results, wrong: Deviation) -> str | None:
     if wrong.part == "output":
-        return _explain_output(oracle.call.to(torch.float64), results["output"].double(), oracle.truth["output"])
+        return _explain_output(
+            oracle.call.to(torch.float64), results["output"].double(), oracle.truth["output"]
+        )
     return _explain_gradient(wrong, results[wrong.part].double(), oracle.truth[wrong.part])
 
 
@@ -80,13 +82,18 @@ def _mistakes(call: Call, truth: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield "`is_causal` is ignored.", with_(is_causal=False)
         everything = torch.ones_like(visible(call))
         early = everything.tril(-1)
-        hard, soft = (with_(is_causal=False, attn_mask=m) for m in (early, ~early * -1e9 + query.new_zeros(())))
+        hard, soft = (
+            with_(is_causal=False, attn_mask=m) for m in (early, ~early * -1e9 + query.new_zeros(()))
+        )
         off_by_one = "The causal mask is off by one: query i must see keys 0 to i, itself included."
         yield off_by_one, with_(is_causal=False, attn_mask=everything.tril(1))
         for first_row in (hard, soft, hard.nan_to_num(), truth, value.mean(-2, keepdim=True)):
             yield off_by_one, torch.cat([first_row[..., :1, :], hard[..., 1:, :]], dim=-2)
         from_the_end = everything.tril(key.shape[-2] - query.shape[-2])
-        yield "The causal mask is aligned to the last key, not the first.", with_(is_causal=False, attn_mask=from_the_end)
+        yield (
+            "The causal mask is aligned to the last key, not the first.",
+            with_(is_causal=False, attn_mask=from_the_end),
+        )
 
     if call.enable_gqa:
         copies = (1, query.shape[1] // key.shape[1], 1, 1)
@@ -95,7 +102,10 @@ def _mistakes(call: Call, truth: Tensor) -> Iterator[tuple[str, Tensor]]:
     elif query.ndim == 4:
         scores = query @ key.mT * scale
         for axis, name in enumerate(("images", "heads", "queries")):
-            yield f"The softmax runs over the wrong axis ({name}): use dim=-1, the keys.", scores.softmax(axis) @ value
+            yield (
+                f"The softmax runs over the wrong axis ({name}): use dim=-1, the keys.",
+                scores.softmax(axis) @ value,
+            )
         swapped = "The head and token axes are swapped: inputs and output are (batch, heads, tokens, width)."
         yield swapped, truth.transpose(1, 2).reshape(truth.shape)
         if query.shape == key.shape:

@@ -1,0 +1,1 @@
+"""One module for each command, each with a `run` that returns the exit code."""

@@ -1,0 +1,102 @@
+"""`vitmask train`"""
+
+from contextlib import suppress
+from functools import partial
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from vitmask.cli.composing import output_dir, run_hydra, settings_of
+from vitmask.cli.overrides import GROUPS
+from vitmask.cli.sweep import SweepWatcher, backend_title
+from vitmask.errors import ConfigError, RunError, VitmaskError
+from vitmask.failures import Failure
+from vitmask.runs.directory import RunDirectory
+from vitmask.terminal import report, say
+
+_CHOICES = "\n".join(f"  {group + '=':<12}{', '.join(options)}" for group, options in GROUPS.items())
+HELP = f"""\
+usage: vitmask train [-m] [KEY=VALUE ...]
+
+Train a ViT. With -m, sweep over comma-separated values and then compare the backends.
+
+  vitmask train attention=reference
+  vitmask train attention=custom attention.fn=my_file.py:my_attention
+  vitmask train data=imagenet data.root=PATH experiment=vit_s16 trainer.devices=8
+  vitmask train -m attention=sdpa,masked_safe,control seed=0,1,2
+
+choices:
+{_CHOICES}
+
+common keys:
+  seed  data.root  data.batch_size  model.name  model.weights  optim.lr  hydra.run.dir
+  trainer.devices  trainer.precision  trainer.max_steps  checkpoint.every_n_steps
+
+--cfg job prints every key with its value, and --hydra-help lists Hydra's own flags.
+The same command with the same hydra.run.dir or hydra.sweep.dir goes on from where it stopped."""
+
+
+class JobFailed(VitmaskError):
+    """Raised in a sweep once the cause has been shown. Hydra runs the other jobs, and then raises it again."""
+
+
+def run(arguments: list[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        say(HELP)
+        return 0
+    SweepWatcher.directories.clear()
+    failure = None
+    try:
+        run_hydra(partial(_job, arguments), arguments)
+    except Exception as error:
+        if not SweepWatcher.directories or isinstance(error, ConfigError):
+            raise
+        failure = error
+    for directory in SweepWatcher.directories:
+        from vitmask.cli.commands.compare import after_sweep
+
+        after_sweep(directory)
+    if failure is not None:
+        raise VitmaskError(f"Not every job of the sweep finished. The first to fail: {failure}")
+    return 0
+
+
+def _job(arguments: list[str], config: DictConfig) -> None:
+    hydra, path = HydraConfig.get(), output_dir()
+    if hydra.mode != RunMode.MULTIRUN:
+        settings = settings_of(config)
+        from vitmask.cli.launching import launch
+
+        launch("train", settings, path, ["vitmask", "train", *arguments])
+        return
+
+    overrides = [override.lstrip("+") for override in hydra.overrides.task]
+    say(f"\nJob {hydra.job.num + 1}: {path.name}", "bold")
+    try:
+        settings = settings_of(config)
+        from vitmask.cli.launching import launch
+
+        logger = settings.logger.model_copy(
+            update={"group": settings.logger.group or path.absolute().parent.name}
+        )
+        settings = settings.model_copy(update={"logger": logger})
+        launch("train", settings, path, ["vitmask", "train", *overrides], isolate=True)
+    except Exception as error:
+        failure = Failure.of(error)
+        report(failure.message, failure.traceback)
+        _record_unstarted(RunDirectory(path), config, failure)
+        raise JobFailed(f"{path}. {failure.message.splitlines()[0]}") from None
+
+
+def _record_unstarted(run: RunDirectory, config: DictConfig, failure: Failure) -> None:
+    """So that the comparison lists a job that failed before it had a run.json."""
+    with suppress(RunError, OSError), run.locked():
+        if not run.record_file.exists() and not run.metrics.path.exists():
+            record = {
+                "status": "failed",
+                "kind": "train",
+                "backend": backend_title(config),
+                "error": failure.message,
+            }
+            run.write(record | {"config": OmegaConf.to_container(config)})

@@ -1,0 +1,100 @@
+"""The `vitmask` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from vitmask.errors import Interrupted
+from vitmask.failures import Failure
+from vitmask.settings import DataSettings
+from vitmask.terminal import report
+
+# These take Hydra overrides, and have help texts of their own.
+_OVERRIDE_COMMANDS = {
+    "train": "train a model; with -m, run a sweep and compare its backends",
+    "eval": "score weights on the validation split",
+    "check": "test one attention backend against float64",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # so that attention.fn=module.name finds a file here, as with python -m
+    try:
+        if arguments and arguments[0] in _OVERRIDE_COMMANDS:
+            return _command(arguments[0]).run(arguments[1:])
+        options = vars(_parser().parse_args(arguments))
+        return _command(options.pop("command")).run(**options)
+    except Interrupted as stop:
+        return stop.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        failure = Failure.of(error)
+        report(failure.message, failure.traceback)
+        return 1
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"vitmask.cli.commands.{name}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vitmask",
+        description="Train a ViT with any attention, and learn whether a changed curve is a bug, precision or luck.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _OVERRIDE_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    resume = command("resume", "continue a stopped run from its stored config")
+    resume.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as trainer.devices=4")
+
+    compare = command("compare", "give a verdict and a report from runs or sweeps")
+    compare.add_argument("dirs", type=Path, nargs="+", metavar="DIR")
+    compare.add_argument("--baseline", metavar="NAME", help="the backend to compare with (default: sdpa)")
+    compare.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: DIR if it is one sweep, else comparison/"
+    )
+    compare.add_argument(
+        "--margin",
+        type=_positive(float),
+        default=0.5,
+        help="top-1 points that count as no difference (default: 0.5)",
+    )
+    compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
+
+    pack = command("pack", "rewrite a data set as WebDataset tar shards")
+    pack.add_argument("source", type=Path, metavar="SRC")
+    pack.add_argument("target", type=Path, metavar="DST")
+    pack.add_argument("--short-side", type=_positive(int), metavar="N", help="shrink larger images to this")
+    pack.add_argument(
+        "--shard-size", type=_positive(int), default=1250, metavar="N", help="images (default: 1250)"
+    )
+    pack.add_argument("--workers", type=_positive(int), metavar="N", help="default: one per core")
+    pack.add_argument("--max-pixels", type=_positive(int), default=DataSettings().max_pixels, metavar="N")
+
+    dashboard = command("dashboard", "create the W&B workspace for comparing backends")
+    dashboard.add_argument("--project", help="default: WANDB_PROJECT, or vitmask")
+    dashboard.add_argument("--entity", help="default: your own")
+    dashboard.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
+    return parser
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def positive(text: str) -> float:
+        if not 0 < (number := kind(text)) < float("inf"):
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return number
+
+    return positive

@@ -1,0 +1,58 @@
+"""Names for a sweep's directories, which stay the same when it is run again."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from vitmask.cli.overrides import key_of
+from vitmask.settings import AttentionSettings
+
+_MAX_NAME = 120
+_SWEPT = "VITMASK_SWEPT_KEYS"
+
+
+class SweepWatcher(Callback):
+    """Hydra builds this from configs/train.yaml. It is the one way to learn where a sweep went."""
+
+    directories: ClassVar[list[Path]] = []
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self.directories.append(Path(config.hydra.sweep.dir))
+        parsed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
+        swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+        swept += map(key_of, config.hydra.sweeper.get("params") or {})
+        # Through the environment, so that it reaches jobs that a launcher starts elsewhere.
+        os.environ[_SWEPT] = " ".join(swept)
+
+
+def run_name(*, _root_: DictConfig) -> str:
+    return _safe(f"{backend_title(_root_)}-seed{_root_.seed}")
+
+
+def job_name(*, _root_: DictConfig) -> str:
+    """The backend and the seed, then whatever else the sweep varies."""
+    swept = set(os.environ.get(_SWEPT, "").split()) - {"seed", "attention"}
+    parts = [override.lstrip("+") for override in _root_.hydra.overrides.task if key_of(override) in swept]
+    if not _root_.attention.get("label"):  # the backend's options are in its title already
+        parts = [
+            part for part in parts if not part.startswith("attention.") or key_of(part) == "attention.fn"
+        ]
+    return _safe("_".join([f"{backend_title(_root_)}-seed{_root_.seed}", *parts]))
+
+
+def backend_title(config: DictConfig) -> str:
+    """From the config as it stands: a mistake in it is reported later, with its remedy."""
+    attention: Any = OmegaConf.to_container(config.attention, resolve=True)
+    return AttentionSettings.model_construct(**attention).title
+
+
+def _safe(name: str) -> str:
+    """A hash keeps names apart once they have lost characters."""
+    safe = re.sub(r"[^\w.+=-]+", "-", name)[:_MAX_NAME]
+    return name if safe == name else f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}"

@@ -1,0 +1,53 @@
+"""An exception as something to print, to store in run.json, and to send to another process."""
+
+import errno
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from vitmask.errors import NonFiniteError, VitmaskError
+
+_PLUMBING = ("/lightning/", "/hydra/", "/torch/nn/", "/torch/optim/", "/torch/utils/_", "/contextlib.py")
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    traceback: str = ""  # only for errors that vitmask did not foresee, such as one in the user's function
+    non_finite: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, where: str = "") -> "Failure":
+        if isinstance(error, FailedElsewhere):
+            return error.failure
+        if isinstance(error, NonFiniteError):
+            return cls(str(error), non_finite={"step": error.step, "layer": error.module})
+        if isinstance(error, VitmaskError):
+            return cls(str(error))
+        for cause in (error, error.__context__):  # torch.save wraps it
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return cls(
+                    f"Cannot write: {cause.strerror}. What was saved is whole. Free some space and go on."
+                )
+        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError) and error.filename:
+            return cls(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+        if type(error).__name__ == "OutOfMemoryError":
+            return cls(
+                f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps the "
+                f"batch size, or set model.grad_checkpointing=true.\n{error}"
+            )
+        frames = traceback.extract_tb(error.__traceback__)
+        shown = [frame for frame in frames[:-1] if not any(part in frame.filename for part in _PLUMBING)]
+        lines = ["Traceback (most recent call last):\n", *traceback.format_list([*shown, *frames[-1:]][-12:])]
+        return cls(f"{type(error).__name__}{where}: {error}", "".join(lines))
+
+
+class FailedElsewhere(VitmaskError):
+    """Carries a failure that has already been described, perhaps in another process."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return self.failure.message

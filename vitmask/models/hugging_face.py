@@ -1,0 +1,80 @@
+"""Hugging Face's ViTForImageClassification, in timm's terms."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitmask.errors import WeightsError
+
+_RENAMES = [
+    (r"^vit\.", ""),
+    (r"^embeddings\.cls_token", "cls_token"),
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
+    (r"attention\.(?:attention\.([qkv])[a-z]+|([qkv])_proj)", r"attn.\1\2"),
+    (r"intermediate\.dense", "mlp.fc1"),
+    (r"output\.dense", "mlp.fc2"),
+    (r"^layernorm\.", "norm."),
+    (r"^classifier\.", "head."),
+]
+_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
+_INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+
+
+def to_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for key, tensor in state.items():
+        for pattern, replacement in _RENAMES:
+            key = re.sub(pattern, replacement, key)
+        renamed[key] = tensor
+    for query in [key for key in renamed if ".attn.q." in key]:
+        parts = [query.replace(".q.", f".{part}.") for part in "qkv"]
+        if all(part in renamed for part in parts):  # otherwise loading reports the strays
+            renamed[query.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
+    return renamed
+
+
+def design(config: dict[str, Any], source: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model settings that rebuild it, and those among them that any model needs to give its results."""
+    if config.get("model_type", "vit") != "vit":
+        raise WeightsError(
+            f"{source} is a Hugging Face `{config['model_type']}` model, and only `vit` is mapped to timm. "
+            "Use timm's copy of those weights, whose Hub id starts with timm/."
+        )
+    required = {"norm_eps": config.get("layer_norm_eps", 1e-12)}
+    if (activation := config.get("hidden_act", "gelu")) != "gelu":
+        required["act_layer"] = _ACTIVATIONS.get(activation, activation)
+    if not config:
+        return {}, required
+    width = config.get("hidden_size", 768)
+    shape = {
+        "img_size": config.get("image_size", 224),
+        "patch_size": config.get("patch_size", 16),
+        "embed_dim": width,
+        "depth": config.get("num_hidden_layers", 12),
+        "num_heads": config.get("num_attention_heads", 12),
+        "mlp_ratio": (config.get("intermediate_size", 3072) + 0.5) / width,  # timm rounds the product down
+        "qkv_bias": config.get("qkv_bias", True),
+    }
+    return {"name": "vit_base_patch16_224", **shape, **required}, required
+
+
+def preprocessing(config: dict[str, Any]) -> dict[str, Any]:
+    """Their image processor squashes the whole image to size; the defaults are its own."""
+    normalises = config.get("do_normalize", True)
+    mean, std = (
+        config.get(key, 0.5) if normalises else off for key, off in (("image_mean", 0.0), ("image_std", 1.0))
+    )
+    return {
+        "mean": mean if isinstance(mean, list) else [mean] * 3,
+        "std": std if isinstance(std, list) else [std] * 3,
+        "interpolation": _INTERPOLATIONS.get(config.get("resample", 2), "bicubic"),
+        "crop_pct": 1.0,
+        "squash": True,
+    }

@@ -1,0 +1,81 @@
+"""Append-only files of strict JSON, one row to a line, in order of `step`."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from vitmask.errors import RunError
+
+Row = dict[str, Any]
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._read_up_to = self._lines_read = 0
+
+    def append(self, rows: Iterable[Row]) -> None:
+        with self.path.open("a") as file:
+            file.write("".join(json.dumps(strict(row), allow_nan=False) + "\n" for row in rows))
+
+    def sync(self) -> None:
+        if self.path.exists():
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def read(self) -> list[Row]:
+        """Every row. A torn last line, which a killed or live run can leave, is passed over."""
+        return Log(self.path).read_new(ended=True)
+
+    def read_new(self, *, ended: bool = False) -> list[Row]:
+        """The whole lines added since the last call. With `ended`, the last line needs no newline."""
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            file.seek(self._read_up_to)
+            content = file.read()
+        content = content.rstrip() if ended else content[: content.rfind(b"\n") + 1]
+        self._read_up_to += len(content)
+        lines, rows = content.decode("utf-8-sig", errors="replace").splitlines(), []
+        for number, line in enumerate(lines, start=1):
+            if (row := _parsed(line)) is not None:
+                rows.append(row)
+            elif line.strip() and number < len(lines):
+                raise RunError(
+                    f"Line {self._lines_read + number} of {self.path} is damaged. Remove or restore it."
+                )
+        self._lines_read += len(lines)
+        return rows
+
+    def rewind(self, keep: Callable[[Row], bool]) -> None:
+        """Cut the file at its first row that is torn or that `keep` rejects."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb+") as file:
+            end = 0
+            for line in file:
+                row = _parsed(line.decode(errors="replace"))
+                if not line.endswith(b"\n") or (line.strip() and (row is None or not keep(row))):
+                    break
+                end += len(line)
+            file.truncate(end)
+
+
+def _parsed(line: str) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
