@@ -1,0 +1,1 @@
+"""Two verdicts on each backend, from run directories alone: the same computation, and as good a result?"""

@@ -1,0 +1,258 @@
+"""The report's plots. Long runs are binned, so that their size does not grow with the run."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from vitmask.comparison.loading import Run
+from vitmask.comparison.numerics import DTYPE_NAMES
+from vitmask.comparison.verdicts import Verdict
+from vitmask.terminal import printable
+
+_POINTS = 150
+_GAP_FLOOR = 1e-8  # stands for "the same bits" on a log scale
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c510a"]
+_BASELINE, _CONTROL = "#1b1f24", "#8b949e"
+_STYLE: Any = {
+    "text.parse_math": False,  # a $ in a backend's name is a $
+    "svg.fonttype": "none",
+    "svg.hashsalt": "vitmask",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "lines.linewidth": 1.3,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Around drawing and saving. Empty bins and glyphs that only the browser has are expected."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def draw(verdicts: list[Verdict], margin: float) -> list[Plot]:
+    """For the backends of one group."""
+    palette = iter(_COLOURS * len(verdicts))
+    colours = {
+        v.backend: _BASELINE if v.is_baseline else _CONTROL if _is_control(v) else next(palette)
+        for v in verdicts
+    }
+    plots = [_curves(verdicts, colours)]
+    if paired := [verdict for verdict in verdicts if verdict.pairs]:
+        plots.append(_gaps(paired, colours, margin))
+    if probed := [
+        verdict for verdict in verdicts if any(row["sites"] for run in verdict.runs for row in run.probes)
+    ]:
+        plots += [_errors(probed), _scores(probed, colours)]
+    return plots
+
+
+def _curves(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
+    figure, (loss, val_loss, top1) = _panels(
+        verdicts, colours, "Training loss", "Validation loss", "Top-1, %"
+    )
+    for verdict in verdicts:
+        runs = [run for run in verdict.runs if run.finished] or verdict.runs
+        _band(loss, [(run.steps, run.losses) for run in runs], colours[verdict.backend], points=_POINTS // 2)
+        for axes, metric in ((val_loss, "val/loss"), (top1, "val/top1")):
+            _band(
+                axes,
+                [_series(run.validations, lambda row, m=metric: row[m]) for run in runs],
+                colours[verdict.backend],
+            )
+    return Plot(
+        "Loss and accuracy",
+        "Lines are means over seeds. Bands reach from the lowest seed to the highest.",
+        figure,
+    )
+
+
+def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Plot:
+    figure, (gap, forest) = _panels(
+        verdicts, colours, "Loss gap to the baseline, same seed", "Final top-1 difference, points"
+    )
+    for place, verdict in enumerate(verdicts):
+        colour, (steps, gaps) = colours[verdict.backend], verdict.loss_gaps()
+        if gaps.size:
+            steps, largest = _binned(steps, np.maximum(gaps, _GAP_FLOOR), np.nanmax, _POINTS)
+            gap.plot(steps, np.median(largest, axis=0), color=colour)
+            if _is_control(verdict):
+                gap.fill_between(
+                    steps, _GAP_FLOOR, largest.max(axis=0), color=colour, alpha=0.25, linewidth=0
+                )
+        assert verdict.top1 is not None
+        found = verdict.top1.difference
+        by_seed = [
+            ours.validations[-1]["val/top1"] - theirs.validations[-1]["val/top1"]
+            for ours, theirs in verdict.pairs
+        ]
+        forest.plot(by_seed, [place + 0.18] * len(by_seed), "|", color=colour, markersize=6)
+        forest.errorbar(
+            found.mean, place, xerr=(found.high or found.mean) - found.mean, fmt="o", color=colour, capsize=3
+        )
+    _log_scale(gap)
+    forest.axvspan(-margin, margin, color="#2da44e", alpha=0.12, linewidth=0)
+    forest.axvline(0, color=_BASELINE, linewidth=0.6)
+    forest.set(yticks=[], ylim=(len(verdicts) - 0.4, -0.6), xlabel="")
+    forest.spines["left"].set_visible(False)
+    yardstick = (
+        "The grey area is the control: how far rounding alone moves this curve."
+        if any(map(_is_control, verdicts))
+        else "Add attention=control to the sweep to see how far rounding alone moves this curve."
+    )
+    caption = f"Left: the median over seeds; {_GAP_FLOOR:g} stands for equal bits. {yardstick} A bug shows as a gap from the "
+    caption += "first steps. Right: each interval, with a tick for each seed, against the margin in green."
+    return Plot("How far the runs drift apart", caption, figure)
+
+
+def _errors(verdicts: list[Verdict]) -> Plot:
+    dtype = DTYPE_NAMES[verdicts[0].runs[0].record["precision"]]
+    keys = {dtype: "budget_used"} | {"float32": "float32_budget_used"}
+    columns = min(len(verdicts), 5)
+    blocks = -(-len(verdicts) // columns)
+    figure = Figure(figsize=(10, 0.4 + 1.9 * blocks * len(keys)), layout="constrained")
+    grid = figure.subplots(blocks * len(keys), columns, squeeze=False)
+    for axes in grid.flat:
+        axes.set_visible(False)
+    for place, verdict in enumerate(verdicts):
+        for offset, (name, key) in enumerate(keys.items()):
+            axes = grid[place // columns * len(keys) + offset, place % columns]
+            steps, layers, used = _budget_grid(verdict.runs, key)
+            image = axes.imshow(
+                used, cmap="RdBu_r", norm=LogNorm(0.1, 10), aspect="auto", interpolation="none"
+            )
+            ticks = np.unique(np.linspace(0, len(steps) - 1, 3).round().astype(int))
+            axes.set_xticks(ticks, [f"{steps[tick]:,}" for tick in ticks])
+            labelled = range(0, len(layers), -(-len(layers) // 8)) if place % columns == 0 else []
+            axes.set_yticks(labelled, [printable(layers[row]) for row in labelled])
+            axes.set_title(f"{_short(verdict.backend)}\n{name}", fontsize=9)
+            axes.set_visible(True)
+    bar = figure.colorbar(
+        image, ax=grid, extend="both", label="error / rounding budget", aspect=12 * len(grid)
+    )
+    bar.set_ticks([0.1, 1, 10], labels=["0.1", "1", "10"])
+    caption = (
+        "The worst of the output and the three gradients against float64, over all seeds, by layer and step. "
+    )
+    return Plot(
+        "Error by layer and step",
+        caption + "Blue is within what rounding allows, and red is beyond it.",
+        figure,
+    )
+
+
+def _scores(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
+    panels = {
+        "Largest attention score": ("max_score", max),
+        "Lowest entropy of a layer, nats": ("entropy", min),
+        "Largest relative error of the output": ("output_error", max),
+    }
+    figure, all_axes = _panels(verdicts, colours, *panels)
+    for axes, (key, extreme) in zip(all_axes, panels.values(), strict=True):
+
+        def over_layers(row: dict[str, Any], key: str = key, extreme: Any = extreme) -> float:
+            return extreme(
+                (site[key] for site in row["sites"].values() if site[key] is not None), default=np.nan
+            )
+
+        for verdict in verdicts:
+            _band(
+                axes,
+                [_series(run.probes, over_layers) for run in verdict.runs if run.probes],
+                colours[verdict.backend],
+            )
+        if key != "entropy":
+            _log_scale(axes)
+    caption = "Rounding a score costs more as scores grow and attention sharpens, so precision is lost late in training."
+    return Plot("Score growth and entropy", caption, figure)
+
+
+def _panels(verdicts: list[Verdict], colours: dict[str, str], *titles: str) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    panels = list(figure.subplots(1, len(titles)))
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set(title=title, xlabel="step")
+        axes.locator_params(axis="x", nbins=5)
+    handles = [Line2D([], [], color=colours[verdict.backend], linewidth=2.5) for verdict in verdicts]
+    names = [f" {_short(verdict.backend, 40)}" for verdict in verdicts]  # a leading _ would hide the entry
+    figure.legend(handles, names, loc="outside lower center", ncols=min(len(names), 5))
+    return figure, panels
+
+
+def _band(
+    axes: Axes, series: list[tuple[np.ndarray, np.ndarray]], colour: str, points: int = _POINTS
+) -> None:
+    steps = np.unique(np.concatenate([own_steps for own_steps, _ in series]))
+    if not len(steps):
+        return
+    values = np.full((len(series), len(steps)), np.nan)
+    for row, (own_steps, own_values) in zip(values, series, strict=True):
+        row[np.searchsorted(steps, own_steps)] = own_values
+    steps, values = _binned(steps, values, np.nanmean, points)
+    axes.plot(steps, np.nanmean(values, axis=0), color=colour, marker="." if len(steps) < 3 else None)
+    axes.fill_between(
+        steps, np.nanmin(values, axis=0), np.nanmax(values, axis=0), color=colour, alpha=0.15, linewidth=0
+    )
+
+
+def _binned(
+    steps: np.ndarray, values: np.ndarray, reduce: Callable[..., Any], points: int
+) -> tuple[np.ndarray, np.ndarray]:
+    bins = np.array_split(np.arange(len(steps)), min(points, len(steps)))
+    return np.array([steps[b].mean() for b in bins]), np.stack(
+        [reduce(values[:, b], axis=1) for b in bins], axis=1
+    )
+
+
+def _series(rows: list[dict[str, Any]], value: Callable[..., float]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([row["step"] for row in rows], int), np.array([value(row) for row in rows], float)
+
+
+def _budget_grid(runs: list[Run], key: str) -> tuple[list[int], list[str], np.ndarray]:
+    rows = [row for run in runs for row in run.probes]
+    steps = {step: place for place, step in enumerate(sorted({row["step"] for row in rows}))}
+    layers = {
+        layer: place
+        for place, layer in enumerate(dict.fromkeys(name for row in rows for name in row["sites"]))
+    }
+    used = np.full((len(layers), len(steps)), np.nan)
+    for row in rows:
+        for layer, site in row["sites"].items():
+            if key in site:  # null is a NaN in the result, which is off the scale
+                cell = layers[layer], steps[row["step"]]
+                used[cell] = np.fmax(used[cell], np.clip(100 if site[key] is None else site[key], 0.01, 100))
+    return list(steps), list(layers), used
+
+
+def _log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")  # the usual labels need the math parser
+    axes.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
+
+
+def _is_control(verdict: Verdict) -> bool:
+    return verdict.runs[0].attention["name"] == "control"
+
+
+def _short(name: str, limit: int = 26) -> str:
+    return printable(name if len(name) <= limit else f"{name[: limit // 2 - 1]}…{name[-limit // 2 :]}")
