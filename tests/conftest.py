@@ -1,8 +1,8 @@
 import os
 import tempfile
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="vitmask-tests-")
 
@@ -21,8 +21,11 @@ os.environ.update(
     COLUMNS="200",
 )
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU tests need only torch and pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

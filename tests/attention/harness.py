@@ -39,3 +39,17 @@ def error(actual, expected):
 def assert_all_close(actual, expected, tolerance):
     for ours, theirs in zip(actual, expected, strict=True):
         torch.testing.assert_close(ours.double(), theirs.double(), atol=tolerance, rtol=tolerance)
+
+
+def holey_mask():
+    """Dead queries 2 and 8 and dead keys 0, 5 and 10 in image 0; nothing alive in image 1."""
+    mask = torch.rand(3, 1, 9, 11) < 0.7
+    mask[..., 1] = True
+    mask[0, :, [2, 8]] = False
+    mask[0, :, :, [0, 5, 10]] = False
+    mask[1] = False
+    return mask
+
+
+def assert_same_bits(actual, expected):
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(actual, expected, strict=True))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.attention.harness import assert_all_close, error, exact, qkv, run
+from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
 from vitmask.attention import masked_safe, portable, tiles
 from vitmask.errors import AttentionError
 
@@ -20,20 +20,6 @@ def tiling(request, monkeypatch):
     if request.param == "many tiles":
         monkeypatch.setattr(tiles, "_CPU_SCORES_PER_THREAD", 1)
         monkeypatch.setattr(tiles, "_MIN_ROWS", 4)
-
-
-def holey_mask():
-    """Dead queries 2 and 8 and dead keys 0, 5 and 10 in image 0; nothing alive in image 1."""
-    mask = torch.rand(3, 1, 9, 11) < 0.7
-    mask[..., 1] = True
-    mask[0, :, [2, 8]] = False
-    mask[0, :, :, [0, 5, 10]] = False
-    mask[1] = False
-    return mask
-
-
-def assert_same_bits(actual, expected):
-    assert all(torch.equal(ours, theirs) for ours, theirs in zip(actual, expected, strict=True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -117,7 +103,7 @@ def test_the_mask_may_change_before_backward(boolean, compiled):
     ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)]
 )
 def test_scores_that_fit_float32_give_finite_results(tiling, dtype, size):
-    query, key, value = qkv(width=64)
+    query, _, value = qkv(width=64)
     tensors = [
         (query.sign() * size).to(dtype),
         (query[:, :, :7].sign() * size).to(dtype),

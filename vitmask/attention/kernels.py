@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitmask.attention.layout import empty_result
 from vitmask.attention.portable import PortableKernel
+from vitmask.attention.selection import uses_triton
 
 
 def _forward(
@@ -23,9 +25,11 @@ def _forward(
 
     The copy is made here, inside the operator, where a compiler cannot optimise it away.
     """
-    _, row_stats, mask_copy = _forward_shapes(query, key, value, mask)
+    row_stats, mask_copy = _empty_extras(query, mask)
     if mask is not None:
         mask = mask_copy.copy_(mask)
+    if uses_triton(query, key, value, mask, dropout_p, is_causal):
+        return _triton(query, key, value, mask, scale).forward(row_stats), row_stats, mask_copy
     with torch.autocast(query.device.type, enabled=False):
         output = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale).forward()
     return output, row_stats, mask_copy
@@ -45,19 +49,29 @@ def _backward(
     scale: float,
     mask_needs_grad: bool,
 ) -> list[Tensor]:
+    if uses_triton(query, key, value, mask, dropout_p, is_causal):
+        grads = _triton(query, key, value, mask, scale).backward(grad_output, output, row_stats)
+        return [*grads, row_stats.new_empty(0)]
     with torch.autocast(query.device.type, enabled=False):
         kernel = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale)
         return kernel.backward(grad_output, mask_needs_grad)
 
 
+def _triton(*arguments: Any) -> Any:
+    from vitmask.attention.triton_launch import TritonKernel  # Triton is not on every platform
+
+    return TritonKernel(*arguments)
+
+
+def _empty_extras(query: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    row_stats = query.new_empty(*query.shape[:3], 2, dtype=torch.float32)
+    return row_stats, query.new_empty(0) if mask is None else mask.new_empty(mask.shape)
+
+
 def _forward_shapes(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        query.new_empty(*query.shape[:3], value.shape[3]),
-        query.new_empty(2, *query.shape[:3], dtype=torch.float32),
-        query.new_empty(0) if mask is None else mask.new_empty(mask.shape),
-    )
+    return empty_result(query, value.shape[3]), *_empty_extras(query, mask)
 
 
 def _backward_shapes(
@@ -65,7 +79,7 @@ def _backward_shapes(
 ) -> list[Tensor]:
     mask_shape = mask.shape if mask is not None and rest[-1] else (0,)
     grad_mask = query.new_empty(mask_shape, dtype=torch.promote_types(query.dtype, torch.float32))
-    return [*(tensor.new_empty(tensor.shape) for tensor in (query, key, value)), grad_mask]
+    return [*map(empty_result, (query, key, value)), grad_mask]
 
 
 def _operator(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:

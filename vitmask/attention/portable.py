@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vitmask.attention.layout import empty_result
 from vitmask.attention.tiles import HeadGroup, head_groups, tile_bias
 
 _MIN_SCORES_FOR_BF16 = 128 * 128  # below this, starting a bf16 product costs more than it saves
@@ -103,9 +104,8 @@ class PortableKernel:
         return head_groups(self.query, self.key, self.mask, self.is_causal, threads)
 
     def _result(self, like: Tensor, width: int | None = None) -> Tensor:
-        shape = (*like.shape[:3], like.shape[3] if width is None else width)
         skips_nothing = self.mask is None and not self.is_causal and self.query.numel() and self.key.numel()
-        return like.new_empty(shape) if skips_nothing else like.new_zeros(shape)
+        return empty_result(like, width) if skips_nothing else empty_result(like, width).zero_()
 
     def _score_inputs(self, group: HeadGroup) -> tuple[Tensor, Tensor]:
         # Scaling first keeps the product finite whenever the scores are.

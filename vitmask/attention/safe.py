@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from vitmask.attention import kernels
 from vitmask.attention.contract import Call
 from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
+from vitmask.attention.selection import uses_triton
 from vitmask.errors import AttentionError
 
 
@@ -52,10 +53,12 @@ class _MaskedSafe(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         ctx.options = (dropout_p, is_causal, scale)
-        ctx.kernel = "portable"
         ctx.mask_needs_grad = mask is not None and mask.requires_grad
         output, row_stats, mask_copy = kernels.forward(query, key, value, mask, seed, *ctx.options)
-        ctx.save_for_backward(query, key, value, None if mask is None else mask_copy, seed, output, row_stats)
+        mask = None if mask is None else mask_copy
+        ctx.save_for_backward(query, key, value, mask, seed, output, row_stats)
+        if not torch.compiler.is_compiling():
+            ctx.kernel = "triton" if uses_triton(query, key, value, mask, dropout_p, is_causal) else "portable"
         return output
 
     @staticmethod

@@ -1,0 +1,92 @@
+"""Time contestants in turns, so that a machine's drift falls on all of them alike."""
+
+import platform
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median, quantiles
+
+import torch
+
+from vitmask.attention.portable import cpu_has_bf16
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Work = Callable[[], object]
+_MIN_TURN_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]  # one for each round
+
+    @property
+    def median(self) -> float:
+        return median(self.seconds)
+
+    @property
+    def spread(self) -> str:
+        """Half the interquartile range."""
+        low, _, high = quantiles(self.seconds * 2, method="inclusive")
+        return f"±{(high - low) / 2 / self.median:>3.0%}"
+
+    def speed_over(self, peer: "Timing") -> float:
+        return median(theirs / ours for ours, theirs in zip(self.seconds, peer.seconds, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.median * 1e3:9.2f} ms {self.spread}"
+
+
+def in_turns(contestants: Mapping[str, Work], rounds: int) -> dict[str, Timing]:
+    for work in contestants.values():
+        work()  # compiles kernels and fills caches
+    repeats = {name: max(1, round(_MIN_TURN_SECONDS / _seconds(work, 1))) for name, work in contestants.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for number in range(rounds):
+        for name in list(contestants)[:: -1 if number % 2 else 1]:
+            seconds[name].append(_seconds(contestants[name], repeats[name]))
+    return {name: Timing(values) for name, values in seconds.items()}
+
+
+def peak_bytes(work: Work) -> int:
+    """The most that torch holds during `work`, beyond what it held before."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def product_rate(dtype: torch.dtype) -> float:
+    """Operations per second in one large matrix product, which is the most that the device can do."""
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    matrix = torch.randn(size, size, device=DEVICE, dtype=dtype)
+    return 2 * size**3 / min(in_turns({"product": lambda: matrix @ matrix}, 7)["product"].seconds)
+
+
+def describe_machine() -> str:
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    bf16 = "native bf16" if cpu_has_bf16() else "no native bf16"
+    return f"{name[1] if name else platform.machine()}, {bf16}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+
+
+def _seconds(work: Work, repeats: int) -> float:
+    synchronise = torch.cuda.synchronize if DEVICE.type == "cuda" else lambda: None
+    synchronise()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronise()
+    return (time.perf_counter() - started) / repeats
