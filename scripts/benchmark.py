@@ -24,10 +24,14 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="end with the ratios as one line of JSON")
         command.add_argument("--rounds", type=int, help="turns that each contestant gets")
         if work in ("loader", "train"):
-            command.add_argument("--images", type=Path, metavar="DIR", help="a flat folder of JPEGs; default: generated")
+            command.add_argument(
+                "--images", type=Path, metavar="DIR", help="a flat folder of JPEGs; default: generated"
+            )
     options = vars(parser.parse_args())
     work, as_json = options.pop("work"), options.pop("json")
-    ratios = importlib.import_module(f"benchmarks.{work}").run(**{k: v for k, v in options.items() if v is not None})
+    ratios = importlib.import_module(f"benchmarks.{work}").run(
+        **{k: v for k, v in options.items() if v is not None}
+    )
     if as_json:
         print(json.dumps({name: round(ratio, 3) for name, ratio in ratios.items()}))
 

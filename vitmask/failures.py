@@ -33,8 +33,8 @@ class Failure:
             return cls(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
         if type(error).__name__ == "OutOfMemoryError":
             return cls(
-                f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps the "
-                f"batch size, or set model.grad_checkpointing=true.\n{error}"
+                f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps "
+                f"the batch size, or set model.grad_checkpointing=true.\n{error}"
             )
         frames = traceback.extract_tb(error.__traceback__)
         shown = [frame for frame in frames[:-1] if not any(part in frame.filename for part in _PLUMBING)]

@@ -2,10 +2,11 @@
 # Fine-tune ViT-B/16 on your classes. The head is replaced unless it knows them already.
 #   vitmask train experiment=finetune data.root=PATH
 # Source: the transfer recipe of https://github.com/google-research/vision_transformer
-# Published: 84.0% top-1 on ImageNet, from ImageNet-21k weights at 384 px. We have not reproduced that accuracy.
+# Published: 84.5% top-1 on ImageNet, from ImageNet-21k weights at 384 px. We have not reproduced that accuracy.
 # Deviations:
 # - It starts from weights that are already tuned on ImageNet, and stays at 224 px (model.img_size=384 resizes).
 # - It runs 8 epochs with half an epoch of warm-up; on ImageNet the source runs 20,000 steps, with 500 of warm-up.
+# - The momentum is float32 and not bf16.
 # - A new head starts from timm's initialisation and not from zero.
 defaults:
   - override /data: imagenet
@@ -21,7 +22,7 @@ augment:
   flip: 0.5
 optim:
   name: momentum
-  lr: 0.01
+  lr: 0.03
   weight_decay: 0.0
   warmup_epochs: 0.5
   clip_norm: 1.0

@@ -1,5 +1,6 @@
 """Time contestants in turns, so that a machine's drift falls on all of them alike."""
 
+import os
 import platform
 import re
 import time
@@ -41,7 +42,9 @@ class Timing:
 def in_turns(contestants: Mapping[str, Work], rounds: int) -> dict[str, Timing]:
     for work in contestants.values():
         work()  # compiles kernels and fills caches
-    repeats = {name: max(1, round(_MIN_TURN_SECONDS / _seconds(work, 1))) for name, work in contestants.items()}
+    repeats = {
+        name: max(1, round(_MIN_TURN_SECONDS / _seconds(work, 1))) for name, work in contestants.items()
+    }
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for number in range(rounds):
         for name in list(contestants)[:: -1 if number % 2 else 1]:
@@ -56,9 +59,10 @@ def peak_bytes(work: Work) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         held += event.nbytes()
@@ -79,7 +83,8 @@ def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     bf16 = "native bf16" if cpu_has_bf16() else "no native bf16"
-    return f"{name[1] if name else platform.machine()}, {bf16}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+    processor = name[1] if name else platform.machine()
+    return f"{processor}, {bf16}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
 def _seconds(work: Work, repeats: int) -> float:

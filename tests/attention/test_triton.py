@@ -33,7 +33,11 @@ def test_against_float64(interpret):
     [
         ["bfloat16:64:0", "bfloat16:64:1", "bfloat16:64:197"],
         pytest.param(
-            [f"{dtype}:{shape}" for dtype in ("bfloat16", "float16", "float32") for shape in ("16:1", "128:0", "72:197")],
+            [
+                f"{dtype}:{shape}"
+                for dtype in ("bfloat16", "float16", "float32")
+                for shape in ("16:1", "128:0", "72:197")
+            ],
             marks=pytest.mark.slow,
         ),
     ],

@@ -23,7 +23,9 @@ def kernel_of(*tensors, **options):
 
 def on_device(backend, tensors, mask=None, upstream=None, **options):
     mask = None if mask is None else mask.to(DEVICE)
-    return [result.cpu() for result in run(backend, [t.to(DEVICE) for t in tensors], mask, upstream, **options)]
+    return [
+        result.cpu() for result in run(backend, [t.to(DEVICE) for t in tensors], mask, upstream, **options)
+    ]
 
 
 def triton(tensors, mask=None, upstream=None, **options):
@@ -136,7 +138,9 @@ def test_other_calls_take_the_portable_kernel():
 
 def test_a_kernel_that_fails_its_trial_is_replaced_loudly(monkeypatch, caplog):
     backward = triton_launch.TritonKernel.backward
-    monkeypatch.setattr(triton_launch.TritonKernel, "backward", lambda *args: [1.01 * g for g in backward(*args)])
+    monkeypatch.setattr(
+        triton_launch.TritonKernel, "backward", lambda *args: [1.01 * g for g in backward(*args)]
+    )
     selection._passes_trial.cache_clear()
     tensors = qkv()
     assert kernel_of(*tensors) == "portable"

@@ -140,14 +140,18 @@ def test_a_variant_is_held_to_the_invariants_alone(variant):
 
 @pytest.mark.parametrize(
     ("row", "broken"),
-    zip(
-        INVARIANTS,
-        [
-            lambda q, k, v, attn_mask=None: sigmoid_attention(scale_gradient(q, 1.01), k, v, attn_mask),
-            lambda q, k, v, attn_mask=None: sigmoid_attention(q, k - k.mean(-2, keepdim=True), v, attn_mask),
-            lambda q, k, v, attn_mask=None: sigmoid_attention(q / q.std(), k, v, attn_mask),
-        ],
-        strict=True,
+    list(
+        zip(
+            INVARIANTS,
+            [
+                lambda q, k, v, attn_mask=None: sigmoid_attention(scale_gradient(q, 1.01), k, v, attn_mask),
+                lambda q, k, v, attn_mask=None: sigmoid_attention(
+                    q, k - k.mean(-2, keepdim=True), v, attn_mask
+                ),
+                lambda q, k, v, attn_mask=None: sigmoid_attention(q / q.std(), k, v, attn_mask),
+            ],
+            strict=True,
+        )
     ),
 )
 def test_a_broken_variant_fails_its_invariant(row, broken):

@@ -58,7 +58,9 @@ class _MaskedSafe(torch.autograd.Function):
         mask = None if mask is None else mask_copy
         ctx.save_for_backward(query, key, value, mask, seed, output, row_stats)
         if not torch.compiler.is_compiling():
-            ctx.kernel = "triton" if uses_triton(query, key, value, mask, dropout_p, is_causal) else "portable"
+            ctx.kernel = (
+                "triton" if uses_triton(query, key, value, mask, dropout_p, is_causal) else "portable"
+            )
         return output
 
     @staticmethod

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
@@ -89,7 +89,7 @@ def _referents(function: FunctionType, names: set[str], module: nn.Module) -> It
     in_scope = [function.__globals__[name] for name in names if name in function.__globals__]
     in_scope += closure.values()
     yield from in_scope
-    namespaces = [vars(item) for item in in_scope if isinstance(item, ModuleType)]
+    namespaces: list[Mapping[str, object]] = [vars(item) for item in in_scope if isinstance(item, ModuleType)]
     namespaces += [module._modules, *(vars(base) for base in type(module).__mro__)]
     for namespace in namespaces:
         yield from (namespace[name] for name in names if name in namespace)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,7 +100,7 @@ def _extent(live: Tensor) -> tuple[int, Tensor | None]:
     if not live.is_cpu:  # looking at the mask would make the host wait for the device
         return live.shape[-1], ~live.unsqueeze(-1)
     flags = live.numpy()
-    positions = flags.any(axis=(0, 1)).nonzero()[0]
+    positions = np.flatnonzero(flags.any(axis=(0, 1)))
     end = int(positions[-1]) + 1 if len(positions) else 0
     return end, None if flags[..., :end].all() else ~live[..., :end, None]
 

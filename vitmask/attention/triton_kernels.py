@@ -11,12 +11,12 @@ NO_MASK, KEY_MASK, FULL_MASK = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.constexpr_function
-def _padded(width):
+def _padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
 @triton.jit
-def _place(length, heads, BLOCK: tl.constexpr):
+def _place(length: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's (batch, head), that pair's flat index, and its block of positions."""
     blocks = tl.cdiv(length, BLOCK)
     pair = (tl.program_id(0) // blocks).to(tl.int64)
@@ -24,27 +24,47 @@ def _place(length, heads, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _addresses(pointer, strides, head, rows, columns):
+def _addresses(
+    pointer: tl.tensor, strides: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     start = pointer + head[0] * strides[0] + head[1] * strides[1]
     return start + rows[:, None] * strides[2] + columns[None, :] * strides[3]
 
 
 @triton.jit
-def _load(pointer, strides, head, rows, wanted, WIDTH: tl.constexpr):
+def _load(
+    pointer: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tuple,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     columns = tl.arange(0, _padded(WIDTH))
     addresses = _addresses(pointer, strides, head, rows, columns)
     return tl.load(addresses, wanted[:, None] & (columns[None, :] < WIDTH), other=0.0)
 
 
 @triton.jit
-def _store(pointer, strides, head, rows, length, tile, live, WIDTH: tl.constexpr):
+def _store(
+    pointer: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tuple,
+    rows: tl.tensor,
+    length: tl.tensor,
+    tile: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
     columns = tl.arange(0, tile.shape[1])
     inside = (rows[:, None] < length) & (columns[None, :] < WIDTH)
     tl.store(_addresses(pointer, strides, head, rows, columns), tl.where(live[:, None], tile, 0.0), inside)
 
 
 @triton.jit
-def _live_keys(live, strides, head, keys, length, MASK: tl.constexpr):
+def _live_keys(
+    live: tl.tensor, strides: tl.tuple, head: tl.tuple, keys: tl.tensor, length: tl.tensor, MASK: tl.constexpr
+) -> tl.tensor:
     found = keys < length
     if MASK != NO_MASK:
         addresses = live + head[0] * strides[0] + head[1] * strides[1] + keys * strides[2]
@@ -53,7 +73,16 @@ def _live_keys(live, strides, head, keys, length, MASK: tl.constexpr):
 
 
 @triton.jit
-def _allowed(mask, strides, head, queries, keys, query_ok, key_ok, MASK: tl.constexpr):
+def _allowed(
+    mask: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    query_ok: tl.tensor,
+    key_ok: tl.tensor,
+    MASK: tl.constexpr,
+) -> tl.tensor:
     allowed = query_ok[:, None] & key_ok[None, :]
     if MASK == FULL_MASK:
         allowed = tl.load(_addresses(mask, strides, head, queries, keys), allowed, other=0) != 0
@@ -61,7 +90,7 @@ def _allowed(mask, strides, head, queries, keys, query_ok, key_ok, MASK: tl.cons
 
 
 @triton.jit
-def _any(flags, MASK: tl.constexpr):
+def _any(flags: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     """Whether a tile has work in it."""
     found = True
     if MASK != NO_MASK:
@@ -70,12 +99,12 @@ def _any(flags, MASK: tl.constexpr):
 
 
 @triton.jit
-def _dot(left, right):
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.dot(left, right, input_precision="ieee")  # for float32, the default is TF32
 
 
 @triton.jit
-def _gradient_dot(grad_scores, right):
+def _gradient_dot(grad_scores: tl.tensor, right: tl.tensor) -> tl.tensor:
     if right.dtype == tl.float16:  # a score's gradient may be beyond float16 although the sum is not
         product = tl.dot(grad_scores, right.to(tl.float32), input_precision="tf32x3")
     else:
@@ -85,11 +114,13 @@ def _gradient_dot(grad_scores, right):
 
 @triton.jit
 def forward_kernel(
-    query, key, value, output, mask, live, stats,
-    query_strides, key_strides, value_strides, output_strides, mask_strides, live_strides,
-    heads, queries, keys, exact_scale, rest_of_scale,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, mask: tl.tensor, live: tl.tensor,
+    stats: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple,
+    output_strides: tl.tuple, mask_strides: tl.tuple, live_strides: tl.tuple, heads: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, exact_scale: tl.tensor, rest_of_scale: tl.tensor,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr, OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
     head, pair, rows = _place(queries, heads, OWN)
     q = _load(query, query_strides, head, rows, rows < queries, WIDTH)
     q = (q * exact_scale).to(q.dtype)
@@ -122,25 +153,28 @@ def forward_kernel(
 
 
 @triton.jit
-def _row_stats(stats, pair, rows, queries):
+def _row_stats(stats: tl.tensor, pair: tl.tensor, rows: tl.tensor, queries: tl.tensor) -> tl.tuple:
     peak = tl.load(stats + 2 * (pair * queries + rows), rows < queries, other=0.0)
     inverse = tl.load(stats + 2 * (pair * queries + rows) + 1, rows < queries, other=0.0)
     return peak, inverse, inverse != 0
 
 
 @triton.jit
-def _weights(scores, allowed, peak, inverse):
+def _weights(scores: tl.tensor, allowed: tl.tensor, peak: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     # A product summed in another order may pass the forward pass's peak, by a lot if the scores are huge.
     return tl.where(allowed, tl.exp(tl.minimum(tl.where(allowed, scores, 0.0) - peak, 0.0)) * inverse, 0.0)
 
 
 @triton.jit
 def query_gradient_kernel(
-    query, key, value, output, upstream, grad_query, mask, live, stats, deltas,
-    query_strides, key_strides, value_strides, output_strides, upstream_strides, grad_strides,
-    mask_strides, live_strides, heads, queries, keys, exact_scale, rest_of_scale,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, upstream: tl.tensor,
+    grad_query: tl.tensor, mask: tl.tensor, live: tl.tensor, stats: tl.tensor, deltas: tl.tensor,
+    query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple, output_strides: tl.tuple,
+    upstream_strides: tl.tuple, grad_strides: tl.tuple, mask_strides: tl.tuple, live_strides: tl.tuple,
+    heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, exact_scale: tl.tensor, rest_of_scale: tl.tensor,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr, OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
     """Also leaves each row's sum of upstream times output in `deltas`, for the next kernel."""
     head, pair, rows = _place(queries, heads, OWN)
     peak, inverse, query_ok = _row_stats(stats, pair, rows, queries)
@@ -163,16 +197,28 @@ def query_gradient_kernel(
             grad_scores = tl.where(allowed, weights * (_dot(up, tl.trans(v)) - delta[:, None]), 0.0)
             to_query += _gradient_dot(grad_scores, k)
 
-    _store(grad_query, grad_strides, head, rows, queries, to_query * (exact_scale * rest_of_scale), query_ok, WIDTH)
+    _store(
+        grad_query,
+        grad_strides,
+        head,
+        rows,
+        queries,
+        to_query * (exact_scale * rest_of_scale),
+        query_ok,
+        WIDTH,
+    )
 
 
 @triton.jit
 def key_gradient_kernel(
-    query, key, value, upstream, grad_key, grad_value, mask, live, stats, deltas,
-    query_strides, key_strides, value_strides, upstream_strides, grad_key_strides, grad_value_strides,
-    mask_strides, live_strides, heads, queries, keys, exact_scale, rest_of_scale,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, grad_key: tl.tensor,
+    grad_value: tl.tensor, mask: tl.tensor, live: tl.tensor, stats: tl.tensor, deltas: tl.tensor,
+    query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple, upstream_strides: tl.tuple,
+    grad_key_strides: tl.tuple, grad_value_strides: tl.tuple, mask_strides: tl.tuple,
+    live_strides: tl.tuple, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, exact_scale: tl.tensor,
+    rest_of_scale: tl.tensor, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, MASK: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     """Its tiles are (keys, queries), so that no weight needs transposing."""
     head, pair, columns = _place(keys, heads, OWN)
     key_ok = _live_keys(live, live_strides, head, columns, keys, MASK)
@@ -194,5 +240,7 @@ def key_gradient_kernel(
             to_value += _dot(weights.to(up.dtype), up)
             to_key += _gradient_dot(grad_scores, q)
 
-    _store(grad_key, grad_key_strides, head, columns, keys, to_key * (exact_scale * rest_of_scale), key_ok, WIDTH)
+    _store(
+        grad_key, grad_key_strides, head, columns, keys, to_key * (exact_scale * rest_of_scale), key_ok, WIDTH
+    )
     _store(grad_value, grad_value_strides, head, columns, keys, to_value, key_ok, VALUE_WIDTH)

@@ -39,8 +39,12 @@ class TritonKernel:
     def backward(self, upstream: Tensor, output: Tensor, stats: Tensor) -> list[Tensor]:
         grad_query, grad_key, grad_value = grads = list(map(empty_result, self.inputs))
         rows = [stats, stats.new_empty(stats.shape[:3])]
-        self._launch(triton_kernels.query_gradient_kernel, grad_query.shape[2], [output, upstream, grad_query], rows)
-        self._launch(triton_kernels.key_gradient_kernel, grad_key.shape[2], [upstream, grad_key, grad_value], rows)
+        self._launch(
+            triton_kernels.query_gradient_kernel, grad_query.shape[2], [output, upstream, grad_query], rows
+        )
+        self._launch(
+            triton_kernels.key_gradient_kernel, grad_key.shape[2], [upstream, grad_key, grad_value], rows
+        )
         return grads
 
     def _launch(self, kernel: Any, length: int, tensors: list[Tensor], row_data: list[Tensor]) -> None:

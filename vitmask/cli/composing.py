@@ -96,5 +96,5 @@ def _explain(error: Exception) -> str:
     if match := re.match(r"Ambiguous value for argument '\+*(.+)'", text):
         return f"{match[1]} lists several values. Add -m to sweep over them, or write a list as [a,b]."
     if override := getattr(error, "override", None):
-        return f"Cannot read {override.lstrip('+')}. Put quotes around a value with unusual characters: key=\"'a b'\"."
+        return f"Cannot read {override.lstrip('+')}. Quote a value with unusual characters: key=\"'a b'\"."
     return f"{text.splitlines()[0].rstrip('.')}. `vitmask train --help` shows how settings are written."

@@ -55,18 +55,21 @@ def launch(kind: str, settings: Settings, path: Path, command: list[str], *, iso
         if launcher or (hardware.world == 1 and not isolate):
             job(launcher.seat if launcher else Seat(), signals)
             return
-        # Forking saves each rank the imports, but is not safe once CUDA may have started.
-        fork = sys.platform == "linux" and not torch.cuda.device_count()
-        if fork:
-            job.task()
+        if (method := start_method()) == "fork":
+            job.task()  # imported once, for every rank and job
         run = RunDirectory(path)
         before = _stamp(run)
         try:
-            supervise(job, hardware.world, signals, "fork" if fork else "spawn")
+            supervise(job, hardware.world, signals, method)
         except (FailedElsewhere, Interrupted) as ending:
             if _stamp(run) != before:  # otherwise the job was refused, and the record is another run's
                 _record_ending(run, ending)
             raise
+
+
+def start_method() -> str:
+    """Forking saves each rank the imports, but is not safe once CUDA may have started."""
+    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
 
 
 def _stamp(run: RunDirectory) -> int | None:

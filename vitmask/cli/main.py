@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
+import vitmask
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
 from vitmask.settings import DataSettings
@@ -47,7 +48,7 @@ def _command(name: str) -> ModuleType:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vitmask",
-        description="Train a ViT with any attention, and learn whether a changed curve is a bug, precision or luck.",
+        description=vitmask.__doc__,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _OVERRIDE_COMMANDS.items():

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import NullFormatter
 
 from vitmask.comparison.loading import Run
 from vitmask.comparison.numerics import DTYPE_NAMES
@@ -120,8 +121,10 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
         if any(map(_is_control, verdicts))
         else "Add attention=control to the sweep to see how far rounding alone moves this curve."
     )
-    caption = f"Left: the median over seeds; {_GAP_FLOOR:g} stands for equal bits. {yardstick} A bug shows as a gap from the "
-    caption += "first steps. Right: each interval, with a tick for each seed, against the margin in green."
+    caption = (
+        f"Left: the median over seeds; {_GAP_FLOOR:g} stands for equal bits. {yardstick} A bug shows as a "
+        "gap from the first steps. Right: each interval, with a tick for each seed, and the margin in green."
+    )
     return Plot("How far the runs drift apart", caption, figure)
 
 
@@ -139,7 +142,7 @@ def _errors(verdicts: list[Verdict]) -> Plot:
             axes = grid[place // columns * len(keys) + offset, place % columns]
             steps, layers, used = _budget_grid(verdict.runs, key)
             image = axes.imshow(
-                used, cmap="RdBu_r", norm=LogNorm(0.1, 10), aspect="auto", interpolation="none"
+                used, cmap="RdBu_r", norm=LogNorm(0.01, 100), aspect="auto", interpolation="none"
             )
             ticks = np.unique(np.linspace(0, len(steps) - 1, 3).round().astype(int))
             axes.set_xticks(ticks, [f"{steps[tick]:,}" for tick in ticks])
@@ -150,7 +153,7 @@ def _errors(verdicts: list[Verdict]) -> Plot:
     bar = figure.colorbar(
         image, ax=grid, extend="both", label="error / rounding budget", aspect=12 * len(grid)
     )
-    bar.set_ticks([0.1, 1, 10], labels=["0.1", "1", "10"])
+    bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["0.01", "0.1", "1", "10", "100"])
     caption = (
         "The worst of the output and the three gradients against float64, over all seeds, by layer and step. "
     )
@@ -183,7 +186,7 @@ def _scores(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
             )
         if key != "entropy":
             _log_scale(axes)
-    caption = "Rounding a score costs more as scores grow and attention sharpens, so precision is lost late in training."
+    caption = "Rounding costs more as scores grow and attention sharpens, so precision is lost late."
     return Plot("Score growth and entropy", caption, figure)
 
 
@@ -247,11 +250,13 @@ def _budget_grid(runs: list[Run], key: str) -> tuple[list[int], list[str], np.nd
 def _log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")  # the usual labels need the math parser
-    axes.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
+    low, high = axes.get_ylim()
+    axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _is_control(verdict: Verdict) -> bool:
-    return verdict.runs[0].attention["name"] == "control"
+    return verdict.runs[0].is_control
 
 
 def _short(name: str, limit: int = 26) -> str:

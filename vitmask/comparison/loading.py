@@ -46,6 +46,10 @@ class Run:
         return AttentionSettings.model_construct(**self.attention).title
 
     @property
+    def is_control(self) -> bool:
+        return self.attention["name"] == "control"
+
+    @property
     def finished(self) -> bool:
         return self.record["status"] == "finished" and bool(self.validations)
 
@@ -88,7 +92,8 @@ def _run_directories(folders: list[Path]) -> list[Path]:
     for folder in folders:
         if not folder.is_dir():
             raise RunError(f"There is no folder {folder}. Give the directories of runs or sweeps.")
-        inside, visited = {}, set()
+        inside: dict[Path, Path] = {}
+        visited = set()
         for parent, children, files in os.walk(folder, followlinks=True):
             real, is_run = Path(parent).resolve(), bool({"run.json", "metrics.jsonl"} & set(files))
             children[:] = [] if is_run or real in visited else sorted(c for c in children if c[0] != ".")

@@ -51,7 +51,8 @@ def judge_numerics(runs: list[Run]) -> Numerics:
     if in_float32:
         worst = max(in_float32, key=lambda reading: reading.values["float32_budget_used"])
         if (used := worst.values["float32_budget_used"]) > 1:
-            what = f"Even in float32, its {worst.values['float32_worst']} is off by {times(used)} what rounding allows."
+            part = worst.values["float32_worst"]
+            what = f"Even in float32, its {part} is off by {times(used)} what rounding allows."
             return worst.decides("different", f"{what} That is a bug, unless it is meant to differ.", used)
 
     worst = max(readings, key=lambda reading: reading.values["budget_used"])

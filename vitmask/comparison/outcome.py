@@ -26,36 +26,31 @@ class Outcome:
     seeds_needed: int | None = None  # in all, if the mean and spread stay as they are
 
 
-def interval(differences: Sequence[float], comparisons: int = 1, resolution: float = 0.0) -> Difference:
+def interval(differences: Sequence[float], comparisons: int = 1, least_spread: float = 0.0) -> Difference:
     mean = fmean(differences)
     if len(differences) < 2:
         return Difference(mean, None, None)
-    half = _half_width(_spread(differences, resolution), len(differences), comparisons)
+    half = _half_width(max(stdev(differences), least_spread), len(differences), comparisons)
     return Difference(mean, mean - half, mean + half)
 
 
 def judge_outcome(
-    differences: Sequence[float], margin: float, comparisons: int = 1, resolution: float = 0.0
+    differences: Sequence[float], margin: float, comparisons: int = 1, least_spread: float = 0.0
 ) -> Outcome:
     """Every verdict but `inconclusive` is false only if the interval misses the truth.
 
-    `comparisons` is how many backends are being judged at once. `resolution` is one image's worth of top-1.
+    `comparisons` is how many backends are being judged at once. `least_spread` can only widen the interval.
     """
-    found = interval(differences, comparisons, resolution)
+    found = interval(differences, comparisons, least_spread)
     if found.low is not None and found.high is not None:
         if -margin < found.low and found.high < margin:
             return Outcome("equivalent", found)
         if found.low > 0 or found.high < 0:
             return Outcome("better" if found.low > 0 else "worse", found)
-    spread = _spread(differences, resolution) if len(differences) > 1 else ASSUMED_SPREAD
+    spread = max(stdev(differences) if len(differences) > 1 else ASSUMED_SPREAD, least_spread)
     room = max(margin - abs(found.mean), abs(found.mean))  # to fit the margin, or to clear zero
     enough = (n for n in range(len(differences) + 1, MAX_SEEDS) if _half_width(spread, n, comparisons) < room)
     return Outcome("inconclusive", found, next(enough, MAX_SEEDS))
-
-
-def _spread(differences: Sequence[float], resolution: float) -> float:
-    # Accuracy moves in whole images, so equal differences are luck and not proof of no spread.
-    return max(stdev(differences), resolution / math.sqrt(6))
 
 
 def _half_width(spread: float, seeds: int, comparisons: int) -> float:

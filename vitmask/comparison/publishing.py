@@ -1,6 +1,7 @@
 """Log a comparison to W&B, beside the runs that it is about."""
 
 import io
+import re
 from pathlib import Path
 
 from PIL import Image
@@ -24,9 +25,8 @@ def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Pat
             for plot in group_plots:
                 with figures.styled():
                     plot.figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-                content.setdefault("comparison/plots", []).append(
-                    wandb.Image(Image.open(png), caption=f"{plot.title} {group.title}".strip())
-                )
+                key = re.sub(r"[^\w.=-]+", "_", f"{plot.title} {group.title}".strip())[:150]
+                content[f"comparison/{key}"] = wandb.Image(Image.open(png), caption=plot.caption)
         run.log(content)
         for verdict in comparison.verdicts:
             run.summary[f"numerics/{verdict.name}"] = verdict.numerics.verdict

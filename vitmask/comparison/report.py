@@ -54,9 +54,9 @@ def _describe(group: Group) -> str:
     data = Path(config["data"]["root"]).name if config["data"]["root"] else "the Fashion-MNIST sample"
     hardware = devices["name"] if devices["type"] == "cuda" else f"CPU ({devices['name']})"
     return (
-        f"{record['model']['name']} on {data}, {record['steps']:,} steps of {config['data']['batch_size']:,} images "
-        f"in {DTYPE_NAMES[record['precision']]}; {devices['per_node'] * devices['nodes']} x {hardware}, "
-        f"torch {record['versions']['torch']}"
+        f"{record['model']['name']} on {data}, {record['steps']:,} steps of "
+        f"{config['data']['batch_size']:,} images in {DTYPE_NAMES[record['precision']]}; "
+        f"{devices['per_node'] * devices['nodes']} x {hardware}, torch {record['versions']['torch']}"
     )
 
 

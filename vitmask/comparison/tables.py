@@ -8,7 +8,7 @@ from vitmask.comparison.outcome import ERROR_RATE, Difference
 from vitmask.comparison.verdicts import Comparison, Verdict
 from vitmask.terminal import console, printable, say
 
-COLUMNS = ["backend", "numerics", "outcome", "top-1", "difference", "val loss difference", "seeds"]
+COLUMNS = ["backend", "numerics", "outcome", "top-1", "difference", "in val loss", "seeds"]
 TONES = {"rounding": "green", "equivalent": "green", "better": "green", "precision": "yellow"}
 TONES |= {"different": "red", "non-finite": "red", "worse": "red"}
 
@@ -20,8 +20,8 @@ def row_of(verdict: Verdict) -> list[str]:
         verdict.numerics.verdict,
         verdict.outcome,
         "" if top1 is None else f"{top1:.2f}",
-        _with_interval(verdict.top1 and verdict.top1.difference, digits=2),
-        _with_interval(verdict.val_loss, digits=4),
+        _with_interval(verdict.top1.difference if verdict.top1 else None, digits=2),
+        _with_interval(verdict.val_loss, digits=3),
         str(len(verdict.pairs) or len(verdict.group.finished(verdict.backend))),
     ]
 
@@ -39,7 +39,7 @@ def explain_numerics(verdict: Verdict) -> str:
 def method(comparison: Comparison) -> str:
     return (
         f"Differences are from {comparison.baseline}, paired by seed. The intervals hold together with "
-        f"{1 - ERROR_RATE:.0%} confidence. The margin for `equivalent` is {comparison.margin:g} top-1 points."
+        f"{1 - ERROR_RATE:.0%} confidence. The margin for equivalence is {comparison.margin:g} top-1 points."
     )
 
 
@@ -48,7 +48,7 @@ def print_verdicts(comparison: Comparison) -> None:
         say(f"\n{group.title}" if group.title else "", "bold")
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for column in COLUMNS:
-            table.add_column(column, overflow="fold", no_wrap=column in ("numerics", "outcome"))
+            table.add_column(column, overflow="fold", no_wrap=column != "backend")
         for verdict in comparison.within(group):
             name, *cells = row_of(verdict)
             table.add_row(Text(printable(name)), *(Text(cell, TONES.get(cell, "")) for cell in cells))
@@ -66,5 +66,5 @@ def print_verdicts(comparison: Comparison) -> None:
 def _with_interval(difference: Difference | None, digits: int) -> str:
     if difference is None:
         return ""
-    half = "" if difference.high is None else f" ± {difference.high - difference.mean:.{digits}f}"
+    half = "" if difference.high is None else f" ±{difference.high - difference.mean:.{digits}f}"
     return f"{difference.mean:+z.{digits}f}{half}"

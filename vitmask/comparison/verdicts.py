@@ -1,8 +1,9 @@
 """Put the verdicts on every backend together."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 from typing import Any
 
 import numpy as np
@@ -82,13 +83,14 @@ class Comparison:
             return (
                 f"{diverged} of its {len(verdict.runs)} runs went non-finite, so the rest would flatter it."
             )
+        doubt = "One seed cannot tell" if len(verdict.pairs) == 1 else "The gap may be luck"
         needed = verdict.top1.seeds_needed
         more = f"{'Over' if needed == MAX_SEEDS else 'About'} {needed} seeds in all should settle it."
         return {
             "equivalent": f"Its top-1 is within {self.margin:g} points of {self.baseline}'s.",
             "better": f"Its top-1 is higher than {self.baseline}'s by more than luck explains.",
             "worse": f"Its top-1 is lower than {self.baseline}'s by more than luck explains.",
-            "inconclusive": f"{'One seed cannot tell' if len(verdict.pairs) == 1 else 'The gap may be luck'}. {more}",
+            "inconclusive": f"{doubt}. {more}",
         }[verdict.outcome]
 
     def plain(self) -> dict[str, Any]:
@@ -140,18 +142,28 @@ def compare(folders: list[Path], baseline: str | None = None, margin: float = 0.
 def _judge(group: Group, backend: str, baseline: str, margin: float, comparisons: int) -> Verdict:
     pairs, top1, val_loss = group.pairs(backend, baseline), None, None
     if pairs:
-        gaps = {
-            metric: [ours.validations[-1][metric] - theirs.validations[-1][metric] for ours, theirs in pairs]
-            for metric in ("val/top1", "val/loss")
-        }
-        one_image = 100 / pairs[0][0].validations[-1]["val/count"]
-        top1 = judge_outcome(gaps["val/top1"], margin, comparisons, one_image)
-        val_loss = interval(gaps["val/loss"], comparisons)
+        # Accuracy moves in whole images, so equal differences are luck and not proof of no spread.
+        one_image = 100 / pairs[0][0].validations[-1]["val/count"] / math.sqrt(6)
+        least_spread = max(one_image, _control_spread(group, baseline, "val/top1"))
+        top1 = judge_outcome(_differences(pairs, "val/top1"), margin, comparisons, least_spread)
+        val_loss = interval(
+            _differences(pairs, "val/loss"), comparisons, _control_spread(group, baseline, "val/loss")
+        )
         if _diverged(group.runs[backend]):
             top1 = replace(top1, verdict="inconclusive", seeds_needed=None)
     return Verdict(
         backend, group, backend == baseline, pairs, judge_numerics(group.runs[backend]), top1, val_loss
     )
+
+
+def _differences(pairs: list[tuple[Run, Run]], metric: str) -> list[float]:
+    return [ours.validations[-1][metric] - theirs.validations[-1][metric] for ours, theirs in pairs]
+
+
+def _control_spread(group: Group, baseline: str, metric: str) -> float:
+    """Every backend rounds differently, so a few seeds that agree better than the control's do so by luck."""
+    controls = [group.pairs(name, baseline) for name, runs in group.runs.items() if runs[0].is_control]
+    return max((stdev(_differences(pairs, metric)) for pairs in controls if len(pairs) > 1), default=0.0)
 
 
 def _diverged(runs: list[Run]) -> int:

@@ -107,7 +107,7 @@ def _scan(root: Path, location: Location, title: str) -> _Scanned:
     if "" not in index.classes:
         return _Scanned(location, index, index.classes, labels)
 
-    loose = {int(i): index.name(i) for i in np.flatnonzero(labels == index.classes.index(""))}
+    loose = {i: index.name(i) for i in np.flatnonzero(labels == index.classes.index("")).tolist()}
     found = find_labels(layouts.label_folders(root, location)) if title == "validation" else None
     if found is None:
         files = f", or put {SOLUTION} (Kaggle) or {DEVKIT}.tar.gz (official) in {root}"

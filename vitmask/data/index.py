@@ -59,7 +59,7 @@ class IndexBuilder:
         self._numbers.extend((len(self._names), label, container, offset, size))
 
     def finish(self) -> Index:
-        columns = np.frombuffer(self._numbers, np.int64).reshape(-1, len(_RECORD)).T
+        columns = np.frombuffer(self._numbers, np.int64).reshape(-1, len(_RECORD.descr)).T
         records = np.rec.fromarrays(list(columns), dtype=_RECORD).view(_RECORD, np.ndarray)
         return Index(list(self._classes), list(self._archives), records, np.frombuffer(self._names, np.uint8))
 
@@ -98,9 +98,7 @@ def cached_index(sources: Iterable[Path], scan: Callable[[IndexBuilder], None]) 
 
 
 def _warn_not_cached(error: OSError) -> None:
-    warn(
-        f"The index is not cached in {cache_folder()} ({error.strerror}). Set VITMASK_CACHE to another folder."
-    )
+    warn(f"Cannot keep the index in {cache_folder()}: {error.strerror}. Set VITMASK_CACHE to a folder.")
 
 
 def _stamp(path: str | Path) -> list[int] | None:

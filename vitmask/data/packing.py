@@ -67,9 +67,8 @@ def pack(
             f"{len(unreadable):,} images cannot be read, and went in as they are: {some_of(unreadable, 20)}."
         )
     megabytes = sum(shard.path.stat().st_size for shard in shards) / 1e6
-    say(
-        f"Packed {sum(count for count, _ in results):,} images into {len(shards):,} shards ({megabytes:,.1f} MB)."
-    )
+    images = sum(count for count, _ in results)
+    say(f"Packed {images:,} images into {len(shards):,} shards ({megabytes:,.1f} MB).")
     say(f"Train on them with data=imagenet data.root={target}")
 
 

@@ -13,7 +13,9 @@ class UnreadableImageError(DataError):
 
 
 class Split(Protocol):
-    labels: np.ndarray  # (N,), indices into the data set's classes
+    @property
+    def labels(self) -> np.ndarray:
+        """(N,), indices into the data set's classes."""
 
     def name(self, index: int) -> str:
         """The image's path, relative to the data set's root."""

@@ -37,10 +37,9 @@ def build_model(settings: ModelSettings, outputs: int, *, native: bool = False) 
         raise ConfigError(
             "Load weights with model.weights=..., which checks them and follows their preprocessing."
         )
+    form: dict[str, Any] = {"use_naflex": True} if native else {}
     try:
-        model = timm.create_model(
-            name, num_classes=outputs, **arguments, **({"use_naflex": True} if native else {})
-        )
+        model = timm.create_model(name, num_classes=outputs, **arguments, **form)
     except (TypeError, AssertionError, RuntimeError, ValueError, KeyError) as error:
         raise _refusal(settings, error) from error
     if native and not isinstance(model, NaFlexVit):

@@ -26,7 +26,7 @@ def attention_heads(model: nn.Module) -> int | None:
 
 
 def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) -> list[str]:
-    """Returns a note on each thing that had to be adapted. With `new_head`, the model keeps its classifier."""
+    """Returns a note on each thing that was adapted. With `new_head`, the model keeps its classifier."""
     own, state, notes = model.state_dict(), dict(weights.state), []
     if new_head:
         state = {key: tensor for key, tensor in state.items() if not _CLASSIFIER.fullmatch(key)}

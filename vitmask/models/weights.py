@@ -79,8 +79,8 @@ def read_tensors(file: Path) -> dict[str, Any]:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise WeightsError(
-            f"{file} is not plain tensors, and loading other pickled objects could run code. If you trust it, "
-            "load it yourself and save its state_dict with torch.save or safetensors."
+            f"{file} is not plain tensors, and loading other pickled objects could run code. If you trust "
+            "it, load it yourself and save its state_dict with torch.save or safetensors."
         ) from None
     except Exception as error:
         raise WeightsError(
@@ -139,7 +139,7 @@ def _from_hub(source: str) -> tuple[Path, dict[str, Any]]:
                 return None
             raise WeightsError(
                 f"{source} is not a local path, and the Hugging Face Hub did not give its {name} "
-                f"({type(error).__name__}). Check the name and your connection, or download it and give the path."
+                f"({type(error).__name__}). Check the name and your connection, or give a local path."
             ) from error
 
     documents = {"config.json": _json(file)} if (file := fetch("config.json")) else {}

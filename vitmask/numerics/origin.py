@@ -99,6 +99,6 @@ def _attention_cause(backend: Adapter, call: Call) -> str:
             "which computes scores in float32, or trainer.precision=bf16-mixed."
         )
     return (
-        f"{backend.name}() made it from finite inputs, with scores up to {product * call.softmax_scale():.3g}. "
+        f"{backend.name}() made it from finite inputs and scores up to {product * call.softmax_scale():.3g}. "
         "Run `vitmask check` with the same attention settings to find the cause."
     )

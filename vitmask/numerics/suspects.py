@@ -109,7 +109,8 @@ def _mistakes(call: Call, truth: Tensor) -> Iterator[tuple[str, Tensor]]:
         swapped = "The head and token axes are swapped: inputs and output are (batch, heads, tokens, width)."
         yield swapped, truth.transpose(1, 2).reshape(truth.shape)
         if query.shape == key.shape:
-            yield swapped, reference(*(tensor.transpose(1, 2) for tensor in call[:3])).transpose(1, 2)
+            by_token = [tensor.transpose(1, 2) for tensor in call[:3]]
+            yield swapped, reference(by_token[0], by_token[1], by_token[2]).transpose(1, 2)
             yield "Query and key have changed places.", with_(query=key, key=query)
 
 

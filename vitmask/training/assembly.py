@@ -117,10 +117,11 @@ def _design(model: ModelSettings, weights: Weights | None) -> dict[str, Any]:
 def _choose_head(model: ModelSettings, dataset: Dataset, weights: Weights | None) -> Head:
     classes, training = dataset.classes, dataset.train is not None
     loaded = classifier_outputs(weights.state) if weights else None
-    if weights and loaded and model.num_classes in (None, loaded) and not model.new_head:
-        if (indices := head_indices(classes, loaded, weights.classes)) is not None:
-            named = weights.classes or (classes if len(classes) == loaded else None)
-            return Head(loaded, indices, named, is_new=False)
+    may_keep = model.num_classes in (None, loaded) and not model.new_head
+    if weights and loaded and may_keep and (indices := head_indices(classes, loaded, weights.classes)):
+        return Head(
+            loaded, indices, weights.classes or (classes if len(classes) == loaded else None), is_new=False
+        )
     if weights and not training:
         has = f"a classifier for {loaded:,} other classes" if loaded else "no classifier"
         raise WeightsError(

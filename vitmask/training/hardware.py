@@ -66,9 +66,7 @@ def find_launcher() -> Launcher | None:
         seat = Seat(slurm.global_rank(), slurm.local_rank(), f"tcp://{slurm.main_address}:{slurm.main_port}")
         return Launcher("srun", seat, world, world // int(env["SLURM_STEP_NUM_NODES"]))
     if int(env.get("SUBMITIT_LOCAL_NTASKS", 1)) > 1:
-        raise ConfigError(
-            "With submitit_local, leave tasks_per_node at 1 and set trainer.devices: vitmask starts the ranks."
-        )
+        raise ConfigError("With submitit_local, leave tasks_per_node at 1 and set trainer.devices.")
     return None
 
 
@@ -99,8 +97,9 @@ def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardwa
         )
     if launcher and (len(ids) != launcher.per_node or len(ids) * nodes != launcher.world):
         raise ConfigError(
-            f"{launcher.name} started {launcher.world} ranks, {launcher.per_node} on this node, but the config asks "
-            f"for trainer.devices={len(ids)} on trainer.num_nodes={nodes}. Make them agree, or leave both out."
+            f"{launcher.name} started {launcher.world} ranks, {launcher.per_node} on this node, but the "
+            f"config asks for trainer.devices={len(ids)} on trainer.num_nodes={nodes}. "
+            "Make them agree, or leave both out."
         )
     gpus = tuple(ids) if available else ()
     if trainer.tf32 and not gpus:

@@ -61,7 +61,7 @@ def train(settings: Settings, path: Path, command: list[str], ranks: Ranks, sign
         del saved
         ranks.say(f"Model: {assembly.summary()}")
 
-        # From here a signal waits for the end of the step. The run counts as started once that holds everywhere.
+        # From here a signal waits for the end of the step. The run starts once that holds on every rank.
         signals.defer()
         ranks.largest(0)
         if ranks.is_main:

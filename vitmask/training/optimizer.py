@@ -1,6 +1,7 @@
 """Any of timm's optimisers, with the usual groups that take no weight decay."""
 
 import difflib
+from typing import Any
 
 import timm.optim
 from torch import nn
@@ -17,7 +18,7 @@ def build_optimizer(network: nn.Module, settings: OptimSettings) -> Optimizer:
     if name.removeprefix("lookahead_") not in known:
         close = " or ".join(difflib.get_close_matches(name, known, cutoff=0))
         raise ConfigError(f"timm has no optimiser called {settings.name}. Did you mean {close}?")
-    arguments = {
+    arguments: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in settings.arguments.items()
     }
     if name in _FUSED and "foreach" not in arguments:

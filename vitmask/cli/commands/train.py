@@ -38,7 +38,7 @@ The same command with the same hydra.run.dir or hydra.sweep.dir goes on from whe
 
 
 class JobFailed(VitmaskError):
-    """Raised in a sweep once the cause has been shown. Hydra runs the other jobs, and then raises it again."""
+    """Its cause has been shown. Hydra runs a sweep's other jobs, and then raises it again."""
 
 
 def run(arguments: list[str]) -> int:

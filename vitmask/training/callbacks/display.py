@@ -26,9 +26,8 @@ class Display(StepCallback):
         total, row = f"{self.module.plan.steps:,}", self.latest
         averaged = f"  EMA top-1 {row['val/ema_top1']:.2f}%" if "val/ema_top1" in row else ""
         scores = f"val loss {row['val/loss']:.4f}  top-1 {row['val/top1']:.2f}%{averaged}"
-        say(
-            f"step {self.module.step:>{len(total)},}/{total}  {self._loss()}{scores}  {self._speed()}".rstrip()
-        )
+        place = f"step {self.module.step:>{len(total)},}/{total}"
+        say(f"{place}  {self._loss()}{scores}  {self._speed()}".rstrip())
 
     def _loss(self) -> str:
         return f"loss {self.latest['train/loss']:.4f}  " if "train/loss" in self.latest else ""

@@ -33,7 +33,7 @@ class GradientWatch:
         for kind, wording in (("missing", "no gradient"), ("zero", "a zero gradient")):
             if names := [name for name in idle if (name in self.unused) == (kind == "missing")]:
                 warn(
-                    f"For {self.patience} steps there has been {wording} for {some_of(names)}. {EXPLANATIONS[kind]}"
+                    f"{self.patience} steps in a row gave {wording} to {some_of(names)}. {EXPLANATIONS[kind]}"
                 )
 
 
@@ -63,5 +63,6 @@ class UnreadableWatch:
         if len(self.known) > max(share * self.images, _ALWAYS_TOLERATED if share else 0):
             raise DataError(
                 f"{len(self.known):,} of {self.images:,} training images are unreadable, which is past "
-                f"data.max_unreadable={share}. {self.run.record_file} names them. Restore them, or raise the limit."
+                f"data.max_unreadable={share}. {self.run.record_file} names them. "
+                "Restore them, or raise the limit."
             )

@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import custom
+from vitmask.cli.composing import compose
+from vitmask.cli.main import main
+from vitmask.settings import Settings
+
+SABOTEURS = "tests/training/saboteurs.py"
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("train attention=refrence", "Did you mean reference?"),
+        ("train -m attention=sdpa,maskedsafe", "Did you mean masked_safe?"),
+        ("train attention=sdpa,reference", "Add -m"),
+        ("train attention reference", "KEY=VALUE"),
+        ("train trainer.max_step=3", "Did you mean trainer.max_steps"),
+        ("train +trainer.batch_size=3", "Did you mean data.batch_size"),
+        ("train model.wieghts=a", "Did you mean model.weights"),
+        ("train input=native model.dept=2", "no config key model.dept"),
+        ("train optim.lrr=1", "Did you mean optim.lr"),
+        ("train seed=one", "seed=one is not valid"),
+        ("train seed=[0", "Cannot read seed=[0"),
+        ("train trainer.precision=8", "bf16-mixed"),
+        ("train data=imagenet", "data.root=PATH"),
+        ("train data=imagenet data.root=nowhere", "no folder"),
+        ("train data.root=.", "add data=imagenet"),
+        ("train input.mask_queries=true", "add input=native"),
+        ("train trainer.devices=7", "multiple of 7, such as 119 or 126"),
+        ("train trainer.num_nodes=2", "torchrun or srun"),
+        ("train trainer.accelerator=gpu", "trainer.accelerator=cpu"),
+        ("train attention.upcast=true", "Remove that key"),
+        ("train attention=custom", "attention.fn="),
+        ("train attention.fn=a.b", "add attention=custom"),
+        ("train attention=custom attention.fn=nowhere.py:f trainer.devices=2", "no file"),
+        ("train attention=custom attention.fn=math.sqr", "closest functions"),
+        ("train model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224"),
+        ("train model.name=resnet18", "none of its modules calls"),
+        ("train model.name=beit_base_patch16_224 model.depth=1 input=native", "Choose a vit_"),
+        ("train optim.name=adamww", "Did you mean adamw"),
+        ("train optim.name=adahessian", "attention=reference"),
+        ("train augment.rand_augment=rand-x3", "rand-m9"),
+        ("train model.weights=missing.pt", "no file missing.pt"),
+        ("eval", "Set model.weights"),
+        ("check attention=nope", "The choices are"),
+        ("resume .", "has no run.json"),
+        ("compare .", "no run.json"),
+        ("pack nowhere packed", "no folder"),
+        ("dashboard", "wandb login"),
+    ],
+)
+def test_a_mistake_gets_its_remedy_and_leaves_nothing(command, remedy, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    assert main(command.split()) == 1
+    message = capfd.readouterr().err
+    assert remedy in message
+    assert len(message.splitlines()) <= 2
+    assert not [path for path in tmp_path.rglob("*") if path.name != "outputs"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "remedy"),
+    [
+        (["attention.kernel=cudnn"], "Pin another attention.kernel"),
+        (custom(SABOTEURS, "wrong_shape"), "head and token axes are swapped"),
+        ([*custom(SABOTEURS, "ignores_everything"), "input=native"], "Add `attn_mask` to its signature"),
+    ],
+)
+def test_a_backend_that_cannot_serve_the_model_is_named(overrides, remedy, tmp_path, capfd):
+    assert (
+        main(["train", *overrides, "logger=none", "trainer.accelerator=cpu", f"hydra.run.dir={tmp_path}"])
+        == 1
+    )
+    message = capfd.readouterr().err
+    assert remedy in message
+    assert "Traceback" not in message
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--help"], ["eval", "-h"], ["train", "attention=nope"]]
+)
+def test_help_and_typos_import_nothing_heavy(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "vitmask", *arguments], capture_output=True, text=True
+    )
+    assert "usage: vitmask" in result.stdout or "The choices are" in result.stderr
+    assert not {line.split("|")[-1].strip() for line in result.stderr.splitlines()} & {
+        "torch",
+        "lightning",
+        "wandb",
+    }
+
+
+@pytest.mark.parametrize("text", ["a b", "é, (x)=[y]", "it's", "back\\slash\\", "2024", "a#b:c@d"])
+def test_paths_reach_the_config_as_typed(text):
+    assert compose([f"data.root=/{text}", f"logger.group={text}"])["data"]["root"] == f"/{text}"
+
+
+def test_the_yaml_files_list_every_key():
+    config = compose(["attention=custom", "input=native"])
+    for section, values in Settings().plain().items():
+        assert section == "seed" or set(values) <= set(config[section])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "code"),
+    [
+        (["attention=reference"], 0),
+        (["attention=reference", "strict=true"], 1),
+        (custom("examples/sigmoid_attention.py", "sigmoid_attention"), 1),
+        ([*custom("examples/softcap_attention.py", "softcap_attention"), "attention.cap=2", "--variant"], 0),
+    ],
+)
+def test_check_exits_with_its_verdict(overrides, code, capfd):
+    assert main(["check", *overrides]) == code
+    assert ("NOT OK" in capfd.readouterr().out) == bool(code)

@@ -1,0 +1,80 @@
+import json
+import signal
+
+from tests.commands import ROOT, Background, assert_same_run, custom, losses, record, train, train_command
+
+
+def statuses(sweep):
+    return {path.parent.name: record(path.parent)["status"] for path in sweep.glob("*/run.json")}
+
+
+def verdicts(folder):
+    return json.loads((folder / "comparison.json").read_text())
+
+
+def test_each_job_gets_its_own_ranks_and_directory(tmp_path):
+    sweep = train(tmp_path / "sweep", "-m", "attention=sdpa,reference", "seed=0,1", "trainer.devices=2")
+    assert statuses(sweep) == {
+        f"{name}-seed{seed}": "finished" for name in ("sdpa", "reference") for seed in (0, 1)
+    }
+    alone = train(tmp_path / "alone", "attention=reference", "seed=1", "trainer.devices=2")
+    assert_same_run(sweep / "reference-seed1", alone)
+    assert verdicts(sweep)["backends"]["reference"]["seeds"] == [0, 1]
+
+
+def test_failed_jobs_are_listed_and_the_others_still_run(tmp_path, capfd):
+    saboteur = [
+        *custom("tests/training/saboteurs.py", "at_step"),
+        "probes.enabled=false",
+        "attention.rank=0,5",
+    ]
+    sweep = train(tmp_path, "-m", *saboteur, "trainer.devices=2,7", expect=1)
+    assert statuses(sweep) == {
+        "at_step+rank=0-seed0_trainer.devices=2": "failed",
+        "at_step+rank=0-seed0_trainer.devices=7": "failed",
+        "at_step+rank=5-seed0_trainer.devices=2": "finished",
+        "at_step+rank=5-seed0_trainer.devices=7": "failed",
+    }
+    assert "the real error" in capfd.readouterr().err
+    assert [run["kind"] for run in verdicts(sweep)["left_out"]].count("failed") == 3
+
+
+def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(tmp_path, capfd):
+    overrides = ["-m", "seed=0,1,2", "trainer.devices=2", "data.workers=1", "trainer.max_steps=40"]
+    with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
+        job.wait_for_step(sweep / "sdpa-seed1", 3)
+        job.signal_group(signal.SIGINT)
+        assert job.exit_code() == 130
+    assert statuses(sweep) == {"sdpa-seed0": "finished", "sdpa-seed1": "interrupted"}
+    finished = record(sweep / "sdpa-seed0")
+    train(sweep, *overrides)
+    assert capfd.readouterr().out.count("resuming after step") == 1
+    assert record(sweep / "sdpa-seed0") == finished
+    assert_same_run(sweep / "sdpa-seed1", train(tmp_path / "whole", "seed=1", *overrides[2:]))
+    assert set(statuses(sweep).values()) == {"finished"}
+
+
+def test_the_examples_sweep_from_a_file_and_a_module_with_their_own_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    both = "examples/softcap_attention.py:softcap_attention,examples.sigmoid_attention.sigmoid_attention"
+    sweep = train(tmp_path / "both", "-m", "attention=custom", f"attention.fn={both}", "input=native")
+    assert set(verdicts(sweep)["backends"]) == {"softcap_attention", "sigmoid_attention"}
+    assert verdicts(sweep)["backends"]["sigmoid_attention"]["numerics"] == "different"
+    caps = train(
+        tmp_path / "caps",
+        "-m",
+        *custom("examples/softcap_attention.py", "softcap_attention"),
+        "+attention.cap=0.01,1e6",
+    )
+    low, high = sorted(caps.glob("softcap*"))
+    plain = losses(train(tmp_path / "plain"))
+    assert max(abs(a - b) for a, b in zip(losses(high), plain, strict=True)) < 1e-5
+    assert max(abs(a - b) for a, b in zip(losses(low), plain, strict=True)) > 1e-5
+
+
+def test_submitits_local_executor(tmp_path):
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10"]
+    sweep = train(tmp_path / "sweep", "-m", "attention=sdpa,masked_safe", "trainer.devices=2", *launcher)
+    assert statuses(sweep) == {"sdpa-seed0": "finished", "masked_safe-seed0": "finished"}
+    assert_same_run(sweep / "sdpa-seed0", train(tmp_path / "alone", "trainer.devices=2"))
+    assert verdicts(sweep)["backends"]["masked_safe"]["numerics"] == "rounding"

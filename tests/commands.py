@@ -1,0 +1,127 @@
+"""Run vitmask as a user does, and read what it leaves."""
+
+import json
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from vitmask.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+QUICK = [
+    "logger=none",
+    "trainer.accelerator=cpu",
+    "data.batch_size=12",
+    "model.depth=2",
+    "trainer.max_steps=4",
+]
+
+
+def with_defaults(defaults, overrides):
+    given = {str(override).partition("=")[0] for override in overrides}
+    return [
+        *(default for default in defaults if default.partition("=")[0] not in given),
+        *map(str, overrides),
+    ]
+
+
+def train_command(directory, *overrides):
+    where = "hydra.sweep.dir" if "-m" in overrides else "hydra.run.dir"
+    return ["train", *with_defaults(QUICK, overrides), f"{where}={directory}"]
+
+
+def train(directory, *overrides, expect=0):
+    assert main(train_command(directory, *overrides)) == expect
+    return directory
+
+
+def custom(file, function):
+    return ["attention=custom", f"attention.fn={ROOT / file}:{function}"]
+
+
+def record(directory):
+    return json.loads((directory / "run.json").read_text())
+
+
+def rows(directory, key="step", file="metrics.jsonl"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    parsed = [json.loads(line, parse_constant=refuse) for line in (directory / file).read_text().splitlines()]
+    return [row for row in parsed if key in row]
+
+
+def losses(directory):
+    return [row["train/loss"] for row in rows(directory, "train/loss")]
+
+
+def checkpoint(directory):
+    return torch.load(directory / "checkpoints" / "last.ckpt", weights_only=True)
+
+
+def assert_same_run(ours, theirs):
+    assert (ours / "metrics.jsonl").read_text() == (theirs / "metrics.jsonl").read_text()
+    saved, expected = checkpoint(ours), checkpoint(theirs)
+    for key in {"state_dict", "state_dict_ema"} & {*saved, *expected}:
+        torch.testing.assert_close(saved[key], expected[key], rtol=0, atol=0)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def _as_own_group(arguments):
+    os.setsid()
+    raise SystemExit(main(arguments))
+
+
+class Background:
+    """A command in a process group of its own. It is forked, which saves the imports."""
+
+    def __init__(self, arguments):
+        import vitmask.training.job  # noqa: F401
+
+        self.process = multiprocessing.get_context("fork").Process(target=_as_own_group, args=(arguments,))
+        self.process.start()
+        self.pid, self.family = self.process.pid, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with suppress(ProcessLookupError):
+            self.signal_group(signal.SIGKILL)
+        self.process.join()
+
+    def signal_group(self, signum):
+        os.killpg(self.pid, signum)
+
+    def wait_for_step(self, directory, step):
+        def reached():
+            assert self.process.exitcode is None
+            log = directory / "metrics.jsonl"
+            return log.exists() and log.read_text().count("train/loss") >= step
+
+        wait_until(reached)
+        self.family = psutil.Process(self.pid).children(recursive=True)
+
+    def exit_code(self):
+        """It also waits for everything that the command had started."""
+        wait_until(lambda: self.process.exitcode is not None)
+        wait_until(lambda: not any(map(_alive, self.family)), seconds=60)
+        return self.process.exitcode
+
+
+def _alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

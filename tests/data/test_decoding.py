@@ -1,0 +1,62 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.datasets import encoded, picture
+from vitmask.data import decoding
+from vitmask.data.decoding import decode
+from vitmask.data.source import UnreadableImageError
+
+ORANGE = Image.new("RGB", (12, 7), (230, 120, 20))
+GREY = Image.new("L", (12, 7), 90)
+
+
+@pytest.mark.parametrize(
+    ("content", "colour"),
+    [
+        (encoded(GREY), (90, 90, 90)),
+        (encoded(ORANGE.convert("CMYK"), quality=98), (230, 120, 20)),
+        (encoded(ORANGE.convert("RGBA"), "PNG"), (230, 120, 20)),
+        (encoded(GREY.convert("LA"), "PNG"), (90, 90, 90)),
+        (encoded(ORANGE.quantize(), "PNG", transparency=b"\x80"), (230, 120, 20)),
+        (encoded(Image.fromarray(np.full((7, 12), 90 * 257, np.uint16)), "PNG"), (90, 90, 90)),
+        (encoded(ORANGE, "WEBP", lossless=True), (230, 120, 20)),
+        (encoded(ORANGE, progressive=True, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fbroken"), (230, 120, 20)),
+        (encoded(ORANGE) + b"trailing bytes", (230, 120, 20)),
+    ],
+    ids=["grey", "CMYK", "alpha", "grey alpha", "palette", "16-bit", "WebP", "broken EXIF", "trailer"],
+)
+def test_oddities_have_the_right_colours(content, colour):
+    pixels = decode(content, 10**6)
+    assert pixels.shape == (7, 12, 3)
+    assert pixels.dtype == np.uint8
+    assert np.abs(pixels.astype(int) - colour).max() <= 3
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+def test_jpegs_decode_as_pillow_does_and_rotation_is_ignored(subsampling):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(picture(0, (83, 50)), subsampling=subsampling, exif=exif)
+    assert np.abs(decode(content, 10**6).astype(int) - np.asarray(Image.open(io.BytesIO(content)))).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"", "empty"), (b"<html>", "not an image"), (encoded(picture(0, (200, 200)))[:-900], "truncated")],
+    ids=["empty", "html", "cut"],
+)
+def test_unreadable_files_say_why(content, reason):
+    with pytest.raises(UnreadableImageError, match=reason):
+        decode(content, 10**6)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_the_pixel_limit_holds_before_decoding(format, monkeypatch):
+    content = encoded(picture(0, (100, 100)), format)
+    monkeypatch.setattr(decoding.simplejpeg, "decode_jpeg", None)
+    monkeypatch.setattr(Image.Image, "convert", None)
+    with pytest.raises(UnreadableImageError, match=r"100x100 pixels.*data.max_pixels=9999"):
+        decode(content, 9999)

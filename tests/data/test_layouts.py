@@ -1,0 +1,143 @@
+import os
+import shutil
+import unicodedata
+
+import pytest
+
+from tests import datasets
+from tests.commands import record, rows, train
+from tests.datasets import WNIDS, expected, labelled, write
+from vitmask.data import layouts
+from vitmask.data.classes import head_indices
+from vitmask.data.files import open_files
+from vitmask.data.index import cache_folder
+from vitmask.errors import DataError
+
+
+def opened(root, **options):
+    return open_files(root, max_pixels=10**8, **options)
+
+
+@pytest.mark.parametrize("form", datasets.IN_PLACE)
+def test_every_form_gives_the_same_labels_and_trains_in_place(form, tmp_path, capfd):
+    root = form(tmp_path / "data")
+    before = sorted(root.rglob("*"))
+    dataset = opened(root)
+    assert labelled(dataset.train) == expected("train")
+    assert labelled(dataset.val) == labelled(opened(root, need_train=False).val) == expected("val")
+
+    run = train(tmp_path / "run", *datasets.on(root))
+    assert "3 classes, 24 training and 5 validation images" in capfd.readouterr().out
+    assert rows(run, "val/count")[0]["val/count"] == 5
+    assert record(run)["data"]["layout"] == dataset.layout
+    assert sorted(root.rglob("*")) == before
+
+
+@pytest.mark.parametrize("inner", ["ILSVRC", "ILSVRC/Data/CLS-LOC"])
+def test_the_root_may_be_inside_a_kaggle_tree(inner, tmp_path):
+    assert labelled(opened(datasets.kaggle(tmp_path) / inner).val) == expected("val")
+
+
+@pytest.mark.parametrize(
+    ("line", "start", "encoding"),
+    [
+        ("{},{}\r\n", "\ufeff", "utf-8"),
+        ('"{}","{}"\n\n', "\n", "utf-8"),
+        ("{};{};;\r\n", "sep=;\r\n", "cp1252"),
+        ("{}\t{}\r\n", "", "utf-16"),
+        (' {}, "{}"\r', "", "utf-8"),
+        ("{1},{0}\n", "", "utf-8"),
+    ],
+)
+def test_label_files_as_people_save_them(line, start, encoding, tmp_path):
+    text = start + "".join(line.format(*row) for row in datasets.solution_rows())
+    (datasets.kaggle(tmp_path) / "LOC_val_solution.csv").write_bytes(text.encode(encoding))
+    assert labelled(opened(tmp_path).val) == expected("val")
+
+
+def test_odd_names_links_and_system_files(tmp_path):
+    root = datasets.folders(tmp_path / "mes données, v2 (new)", ["a b", "café", "z"])
+    (root / "val").rename(root / "validation")
+    (root / "train" / "café").rename(tmp_path / "elsewhere")
+    (root / "train" / unicodedata.normalize("NFD", "café")).symlink_to(tmp_path / "elsewhere")
+    (root / "train" / "z" / "loop").symlink_to(root / "train" / "z")
+    image = next((root / "train" / "a b").iterdir())
+    image.rename(image.with_name(os.fsdecode(b"caf\xe9.JpG")))
+    for junk in (".DS_Store", "z/._a.JPEG", "z/Thumbs.db", "__MACOSX/z/a.JPEG", ".ipynb_checkpoints/a.png"):
+        write(root / "train" / junk, b"junk")
+    dataset = opened(root)
+    assert dataset.classes == ["a b", "café", "z"]
+    assert labelled(dataset.train) == expected("train")
+    assert record(train(tmp_path / "l'été, 2", *datasets.on(root)))["config"]["data"]["root"] == str(root)
+
+
+def _cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "message"),
+    [
+        (
+            datasets.kaggle,
+            lambda root: (root / "LOC_val_solution.csv").unlink(),
+            "LOC_val_solution.csv.*devkit",
+        ),
+        (
+            datasets.kaggle,
+            lambda root: _cut(root / "LOC_val_solution.csv", 68),
+            "no label for ILSVRC2012_val_",
+        ),
+        (datasets.official, lambda root: _cut(root / "ILSVRC2012_devkit_t12.tar.gz", 99), "devkit again"),
+        (datasets.official, lambda root: _cut(root / "ILSVRC2012_img_train.tar", 25000), "not a whole"),
+        (datasets.shards, lambda root: _cut(root / "imagenet1k-train-0001.tar", 2048), "not a whole"),
+        (datasets.folders, lambda root: write(root / "val/other/a.jpg", b""), "training split lacks: other"),
+        (datasets.folders, lambda root: write(root / "train/a.jpg", b""), "no class folder"),
+        (
+            datasets.folders,
+            lambda root: [p.unlink() for p in root.glob("val/*/*")],
+            "validation split is empty",
+        ),
+        (datasets.folders, lambda root: shutil.rmtree(root / "val"), "no val split.*holds train"),
+        (datasets.parquet, lambda root: None, "vitmask pack"),
+    ],
+)
+def test_what_would_mislabel_is_refused(form, damage, message, tmp_path):
+    damage(form(tmp_path))
+    with pytest.raises(DataError, match=message):
+        opened(tmp_path)
+
+
+def test_the_index_is_reused_until_a_folder_changes(tmp_path, monkeypatch):
+    scans, scan_folder = [], layouts.scan_folder
+    monkeypatch.setattr(
+        layouts, "scan_folder", lambda builder, folder: scans.append(scan_folder(builder, folder))
+    )
+    first = opened(datasets.folders(tmp_path / "a")).train.fingerprint()
+    assert opened(tmp_path / "a").train.fingerprint() == first
+    assert len(scans) == 2
+    assert opened(datasets.folders(tmp_path / "b")).train.fingerprint() == first
+
+    write(tmp_path / "a" / "train" / WNIDS[1] / "new.jpg", b"")
+    assert len(opened(tmp_path / "a").train.labels) == 25
+    assert opened(tmp_path / "a").train.fingerprint() != first
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("VITMASK_CACHE", str(tmp_path / "cache"))
+    opened(root := datasets.folders(tmp_path / "data"))
+    for file in cache_folder().glob("*.index"):
+        _cut(file, -20)
+    assert labelled(opened(root).train) == expected("train")
+    monkeypatch.setenv("VITMASK_CACHE", str(file / "not a folder"))
+    assert labelled(opened(root).train) == expected("train")
+    assert "VITMASK_CACHE" in capfd.readouterr().err
+
+
+def test_classes_find_their_outputs_in_a_head():
+    assert head_indices(WNIDS, 1000) == [0, 217, 701]
+    assert head_indices(["2", "10"], 1000) == [2, 10]
+    assert head_indices(["cat", "dog"], 3, ["ant", "cat", "dog"]) == [1, 2]
+    assert head_indices(["cat", "dog"], 2) == [0, 1]
+    assert head_indices(["cat", "dog"], 2, ["ant", "bee"]) is None
+    assert head_indices(["cat", "dog"], 1000) is None

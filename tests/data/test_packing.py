@@ -1,0 +1,85 @@
+import io
+import json
+import signal
+
+import pytest
+import webdataset
+from PIL import Image
+
+from tests import datasets
+from tests.commands import Background, rows, train, wait_until
+from tests.datasets import expected, labelled
+from vitmask.cli.main import main
+from vitmask.data.files import open_files
+from vitmask.errors import DataError
+
+
+def pack(source, target, *options):
+    return main(["pack", str(source), str(target), "--shard-size=10", *options])
+
+
+def streamed(root, split):
+    samples = webdataset.WebDataset(sorted(map(str, root.glob(f"{split}*.tar"))), shardshuffle=False)
+    return [(sample["jpg"], int(sample["cls"])) for sample in samples]
+
+
+@pytest.mark.parametrize("form", [datasets.folders, datasets.official, datasets.shards, datasets.parquet])
+def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
+    assert pack(form(tmp_path / "source"), packed := tmp_path / "packed") == 0
+    dataset = open_files(packed, max_pixels=10**6)
+    for name, split in dataset.splits().items():
+        assert sorted(streamed(packed, name)) == labelled(split) == expected(name)
+    assert dataset.classes == (
+        datasets.WNIDS if form in (datasets.folders, datasets.official) else ["0", "1", "2"]
+    )
+    assert rows(train(tmp_path / "run", *datasets.on(packed)), "val/count")[0]["val/count"] == 5
+
+
+def test_short_side_shrinks_only_what_is_larger(tmp_path, capfd):
+    source = datasets.folders(tmp_path / "source")
+    datasets.write(source / "train" / datasets.WNIDS[0] / "bad.v2.jpg", b"not an image")
+    assert pack(source, tmp_path / "packed", "--short-side=25") == 0
+    assert "bad.v2.jpg" in capfd.readouterr().err
+    originals = {content for content, _ in expected("train")}
+    contents = [
+        content for content, _ in streamed(tmp_path / "packed", "train") if content != b"not an image"
+    ]
+    sides = {(min(Image.open(io.BytesIO(content)).size), content in originals) for content in contents}
+    assert len(contents) == 24
+    assert sides == {(25, False), (20, True), (21, True)}
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_pack_is_refused_and_can_be_repeated(signum, tmp_path):
+    source, packed = datasets.folders(tmp_path / "source"), tmp_path / "packed"
+    content = datasets.encoded(datasets.picture(0, (1500, 1500)))
+    for number in range(40):
+        datasets.write(source / "train" / datasets.WNIDS[0] / f"{number}.jpg", content)
+    with Background(
+        ["pack", str(source), str(packed), "--shard-size=2", "--short-side=999", "--workers=1"]
+    ) as job:
+        wait_until(lambda: any(packed.glob("*.tar")))
+        job.signal_group(signum)
+        assert job.exit_code() != 0
+    with pytest.raises(DataError, match="incomplete"):
+        open_files(packed, max_pixels=10**8)
+    assert pack(source, packed) == 0
+    assert len(streamed(packed, "train")) == len(open_files(packed, max_pixels=10**8).train.labels) == 64
+
+
+def test_a_pack_with_a_missing_shard_or_a_newer_format_is_refused(tmp_path):
+    pack(datasets.folders(tmp_path / "source"), packed := tmp_path / "packed")
+    (packed / "train-0002.tar").unlink()
+    with pytest.raises(DataError, match=r"train-0002.tar is missing"):
+        open_files(packed, max_pixels=10**8)
+    manifest = packed / "vitmask-pack.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    with pytest.raises(DataError, match="Upgrade"):
+        open_files(packed, max_pixels=10**8)
+
+
+def test_other_files_are_never_overwritten(tmp_path, capfd):
+    datasets.write(tmp_path / "mine" / "train-0000.tar", b"precious")
+    assert pack(datasets.folders(tmp_path / "source"), tmp_path / "mine") == 1
+    assert "not empty" in capfd.readouterr().err
+    assert (tmp_path / "mine" / "train-0000.tar").read_bytes() == b"precious"

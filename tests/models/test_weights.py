@@ -1,0 +1,181 @@
+import csv
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from tests import datasets
+from tests.commands import ROOT, checkpoint, record, rows, train
+from vitmask.cli.main import main
+from vitmask.errors import WeightsError
+from vitmask.models.building import build_model
+from vitmask.models.weights import read_weights
+from vitmask.settings import ModelSettings
+
+PHOTOGRAPHS = Path(os.environ.get("VITMASK_PHOTOGRAPHS", ROOT.parent / "shared" / "imagenet-sample"))
+TINY = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+
+
+def evaluate(directory, weights, *overrides, expect=0):
+    arguments = [
+        f"model.weights={weights}",
+        "trainer.accelerator=cpu",
+        f"hydra.run.dir={directory}",
+        *overrides,
+    ]
+    assert main(["eval", *arguments]) == expect
+    return [] if expect else list(csv.DictReader((directory / "predictions.csv").read_text().splitlines()))
+
+
+@pytest.fixture
+def val_only(tmp_path):
+    for name, content, label in datasets.images("val"):
+        datasets.write(tmp_path / "data" / "val" / datasets.WNIDS[label] / name, content)
+    return tmp_path / "data"
+
+
+def assert_predicts_as(found, root, logits_of):
+    assert [int(row["label"]) for row in found] == [0, 0, 0, 701, 701]
+    for row in found:
+        probabilities = logits_of(Image.open(root / row["file"])).softmax(-1)[0]
+        assert int(row["prediction"]) == probabilities.argmax()
+        assert float(row["confidence"]) == pytest.approx(probabilities.max().item(), rel=0.02)
+
+
+@torch.no_grad()
+def test_a_hugging_face_vit_predicts_as_in_transformers(tmp_path, val_only):
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 50}
+    model = ViTForImageClassification(
+        ViTConfig(image_size=32, patch_size=8, num_labels=1000, initializer_range=0.2, **shape)
+    )
+    for parameter in model.vit.embeddings.parameters():
+        parameter /= 1e4  # so that a wrong norm epsilon shows
+    processor = ViTImageProcessor(
+        size={"height": 32, "width": 32}, image_mean=[0.4, 0.5, 0.6], image_std=[0.2] * 3
+    )
+    model.eval().save_pretrained(tmp_path / "hf")
+    processor.save_pretrained(tmp_path / "hf")
+    found = evaluate(tmp_path / "out", tmp_path / "hf", "data=imagenet", f"data.root={val_only}")
+    assert_predicts_as(found, val_only, lambda image: model(**processor(image, return_tensors="pt")).logits)
+
+
+@torch.no_grad()
+def test_weights_in_timms_hub_format_predict_as_in_timm(tmp_path, val_only):
+    from timm.models._hub import save_for_hf
+
+    overlay = {"input_size": (3, 32, 32), "mean": (0.1, 0.5, 0.9), "crop_pct": 0.8}
+    model = timm.create_model("vit_tiny_patch16_224", pretrained_cfg_overlay=overlay, **TINY).eval()
+    model.head.weight *= 30
+    save_for_hf(model, tmp_path / "hub", model_args=TINY, safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    found = evaluate(tmp_path / "out", tmp_path / "hub", "data=imagenet", f"data.root={val_only}")
+    assert_predicts_as(found, val_only, lambda image: model(transform(image)[None]))
+
+
+@pytest.mark.parametrize("shape", ["fixed", "native"])
+def test_a_checkpoint_scores_as_it_did_in_training(shape, tmp_path):
+    run = train(tmp_path / "run", f"input={shape}", "optim.ema_decay=0.5", "model.num_heads=2")
+    final, before = rows(run, "val/top1")[-1], record(run)
+    found = evaluate(tmp_path / "out", run, f"input={shape}", "attention=masked_safe", "trainer.devices=2")
+    assert [row["file"] for row in found] == [f"val/{index:05d}" for index in range(1000)]
+    assert 100 * np.mean([row["label"] == row["prediction"] for row in found]) == pytest.approx(
+        final["val/top1"]
+    )
+    assert rows(tmp_path / "out")[0]["val/loss"] == pytest.approx(final["val/loss"], rel=1e-5)
+
+    evaluate(tmp_path / "ema", run / "checkpoints" / "last.ckpt", f"input={shape}", "model.use_ema=true")
+    assert rows(tmp_path / "ema")[0]["val/loss"] == pytest.approx(final["val/ema_loss"], rel=1e-5)
+    assert final["val/ema_loss"] != pytest.approx(final["val/loss"], rel=1e-4)
+    evaluate(run, run, f"input={shape}")
+    assert record(run) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("blocks.1.norm1.bias"), "missing: blocks.1.norm1.bias"),
+        (lambda state: state.update(extra=torch.ones(1)), "unused: extra"),
+        (lambda state: state.update({"fc_norm.bias": torch.ones(3)}), "of another shape: fc_norm.bias"),
+        (lambda state: [state.pop(f"head.{part}") for part in ("weight", "bias")], "no classifier"),
+    ],
+)
+def test_weights_that_do_not_fit_are_an_error(change, message, tmp_path, capfd):
+    change(state := build_model(ModelSettings(), 10).state_dict())
+    torch.save({"model": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "w.pth")
+    evaluate(tmp_path / "out", tmp_path / "w.pth", expect=1)
+    assert message in capfd.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_another_number_of_heads_is_noticed(tmp_path, capfd):
+    evaluate(tmp_path / "out", train(tmp_path / "run"), "model.num_heads=2", expect=1)
+    assert "4 attention heads" in capfd.readouterr().err
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_pickled_code_never_runs(tmp_path):
+    torch.save({"state_dict": Trap(str(tmp_path / "sprung"))}, tmp_path / "w.pt")
+    with pytest.raises(WeightsError, match="could run code"):
+        read_weights(str(tmp_path / "w.pt"))
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
+    first, root = train(tmp_path / "first"), datasets.folders(tmp_path / "data")
+    tuned = train(
+        tmp_path / "tuned", *datasets.on(root), f"model.weights={first}", "optim.lr=0", "model.img_size=42"
+    )
+    assert "positions resized from 16 to 36 tokens; a new head for 3 classes" in capfd.readouterr().out
+    old, new = checkpoint(first)["state_dict"], checkpoint(tuned)["state_dict"]
+    assert {key for key in old if not torch.equal(old[key], new[key])} == {
+        "head.weight",
+        "head.bias",
+        "pos_embed",
+    }
+
+
+def test_square_weights_give_the_same_logits_on_native_input(tmp_path):
+    from vitmask.models.loading import load_weights
+    from vitmask.models.weights import Weights
+
+    settings = ModelSettings(name="vit_tiny_patch16_224", **TINY)
+    square, native = build_model(settings, 5), build_model(settings, 5, native=True)
+    load_weights(native, Weights("square", square.state_dict()))
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(native(images), square(images))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["sdpa", "reference", "masked_safe"])
+def test_googles_vit_agrees_with_transformers_on_photographs(backend, tmp_path):
+    if not (PHOTOGRAPHS / "expected.csv").exists():
+        pytest.skip("set VITMASK_PHOTOGRAPHS to a folder of ImageNet photographs with an expected.csv")
+    try:
+        read_weights(weights := "google/vit-base-patch16-224")
+    except WeightsError as error:
+        pytest.skip(str(error))
+    expected = {
+        row["file"]: row for row in csv.DictReader((PHOTOGRAPHS / "expected.csv").read_text().splitlines())
+    }
+    for name in expected:
+        datasets.write(
+            tmp_path / "data" / "val" / name.partition("_")[0] / name, (PHOTOGRAPHS / name).read_bytes()
+        )
+    overrides = ["data=imagenet", f"data.root={tmp_path / 'data'}", "model.name=vit_base_patch16_224"]
+    found = evaluate(tmp_path / "out", weights, *overrides, "data.crop_pct=0.875", f"attention={backend}")
+    pairs = [(row, expected[Path(row["file"]).name]) for row in found]
+    assert all(ours["label"] == theirs["label"] for ours, theirs in pairs)
+    assert sum(ours["prediction"] == theirs["prediction"] for ours, theirs in pairs) >= 98

@@ -1,0 +1,198 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests import datasets
+from tests.commands import (
+    ROOT,
+    Background,
+    assert_same_run,
+    checkpoint,
+    custom,
+    losses,
+    record,
+    rows,
+    train,
+    train_command,
+)
+from vitmask.cli.main import main
+
+EVERYTHING = [
+    "model.proj_drop_rate=0.1",
+    "model.drop_path_rate=0.1",
+    "augment=standard",
+    "optim.ema_decay=0.9",
+]
+EVERYTHING += [
+    "data.workers=1",
+    "trainer.accumulate_grad_batches=2",
+    "trainer.max_steps=40",
+    "trainer.val_check_interval=25",
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    made = {}
+
+    def run_on(devices):
+        if devices not in made:
+            made[devices] = train(
+                tmp_path_factory.mktemp("unbroken"), *EVERYTHING, f"trainer.devices={devices}"
+            )
+        return made[devices]
+
+    return run_on
+
+
+def stopped(directory, *overrides, step=3, stop=lambda job: job.signal_group(signal.SIGTERM)):
+    with Background(train_command(directory, *overrides)) as job:
+        job.wait_for_step(directory, step)
+        stop(job)
+        return job.exit_code()
+
+
+def last_rank(job):
+    return max(process.pid for process in job.family if process.ppid() == job.pid)
+
+
+@pytest.mark.parametrize(
+    ("devices", "stop", "code"),
+    [
+        (1, lambda job: job.signal_group(signal.SIGTERM), 143),
+        (2, lambda job: job.signal_group(signal.SIGTERM), 143),
+        (2, lambda job: job.signal_group(signal.SIGINT), 130),
+        (2, lambda job: os.kill(job.pid, signal.SIGTERM), 143),
+        (3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143),
+    ],
+    ids=["group", "group of two", "Ctrl-C", "launcher only", "one rank only"],
+)
+def test_a_signal_saves_the_step_and_resuming_gives_the_same_bits(
+    devices, stop, code, unbroken, tmp_path, capfd
+):
+    assert stopped(tmp_path, *EVERYTHING, f"trainer.devices={devices}", stop=stop) == code
+    assert record(tmp_path)["status"] == "interrupted"
+    assert 3 <= checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"] < 40
+    printed = capfd.readouterr()
+    assert f"vitmask resume {tmp_path}" in printed.out
+    assert not printed.err
+    assert main(["resume", str(tmp_path)]) == 0
+    assert_same_run(tmp_path, unbroken(devices))
+    assert rows(tmp_path, file="probes.jsonl") == rows(unbroken(devices), file="probes.jsonl")
+
+
+@pytest.mark.parametrize("whole_group", [True, False])
+def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path):
+    overrides = [*EVERYTHING, "trainer.devices=2", "checkpoint.every_n_steps=7"]
+    stopped(
+        tmp_path,
+        *overrides,
+        step=10,
+        stop=lambda job: (os.killpg if whole_group else os.kill)(job.pid, signal.SIGKILL),
+    )
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "train/lo')
+    assert_same_run(train(tmp_path, *overrides), unbroken(2))
+
+
+@pytest.mark.parametrize("step", [25, 40])
+def test_a_validation_that_was_cut_short_is_run(step, unbroken, tmp_path, monkeypatch):
+    from vitmask.training.module import ViTModule
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ViTModule,
+            "on_validation_model_zero_grad",
+            lambda self: self.step == step and signal.raise_signal(signal.SIGTERM),
+        )
+        train(tmp_path, *EVERYTHING, expect=143)
+    assert (rows(tmp_path)[-1]["step"], "val/loss" in rows(tmp_path)[-1]) == (step, False)
+    assert_same_run(train(tmp_path, *EVERYTHING), unbroken(1))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["trainer.precision=16-mixed", "attention=control", "input=native", "optim.name=lookahead_adam"],
+)
+def test_other_state_resumes_exactly(setting, tmp_path):
+    stopped(tmp_path / "run", setting, "trainer.max_steps=40", step=8)
+    assert main(["resume", str(tmp_path / "run")]) == 0
+    assert_same_run(tmp_path / "run", train(tmp_path / "whole", setting, "trainer.max_steps=40"))
+
+
+def test_resuming_elsewhere_on_other_devices_without_the_first_weights(tmp_path):
+    root, weights = datasets.folders(tmp_path / "data"), train(tmp_path / "weights")
+    common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=40"]
+    whole = train(tmp_path / "whole", *common)
+    stopped(tmp_path / "run", *common, "trainer.devices=2")
+    shutil.rmtree(weights)
+    run, root = (tmp_path / "run").rename(tmp_path / "moved"), root.rename(tmp_path / "moved data")
+    assert main(["resume", str(run), "trainer.devices=3", f"data.root={root}"]) == 0
+    assert losses(run) == pytest.approx(losses(whole), abs=1e-4)
+    assert record(run)["devices"]["per_node"] == 3
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_changed_recipe_data_set_or_function_is_refused_and_nothing_is_lost(tmp_path, capfd):
+    root, source = datasets.folders(tmp_path / "data"), tmp_path / "mine.py"
+    source.write_text((ROOT / "examples" / "softcap_attention.py").read_text())
+    common = [*datasets.on(root), *custom(source, "softcap_attention")]
+    before = contents(run := train(tmp_path / "run", *common))
+
+    def refused(*overrides):
+        train(run, *common, *overrides, expect=1)
+        return capfd.readouterr().err
+
+    assert "optim.lr was 0.0005 and is now 0.1" in refused("optim.lr=0.1", "trainer.devices=2")
+    assert "attention.cap was None and is now 5" in refused("attention.cap=5")
+    source.write_text(source.read_text() + "# a comment changes nothing\n")
+    train(run, *common)
+    assert "finished already" in capfd.readouterr().out
+    source.write_text(source.read_text().replace("30.0", "31.25"))
+    assert "the code of" in refused()
+    next(root.glob("train/*/*")).write_bytes(datasets.encoded(datasets.picture(99)))
+    assert "the training data was" in refused()
+    assert contents(run) == before
+
+
+def test_a_directory_in_use_is_refused(tmp_path, capfd):
+    with Background(train_command(tmp_path, "trainer.max_steps=99999")) as job:
+        job.wait_for_step(tmp_path, 1)
+        train(tmp_path, "trainer.max_steps=99999", "trainer.devices=2", expect=1)
+        assert main(["resume", str(tmp_path)]) == 1
+        assert capfd.readouterr().err.count("in use by a live run") == 2
+        assert record(tmp_path)["status"] == "running"
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capfd):
+    def fill_disk(job):
+        resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    if sys.platform != "linux":
+        pytest.skip("needs prlimit")
+    overrides = [*EVERYTHING, "checkpoint.every_n_steps=2"]
+    assert stopped(tmp_path, *overrides, step=5, stop=fill_disk) == 1
+    assert "Free some space" in capfd.readouterr().err
+    assert checkpoint(tmp_path)["step"] >= 4
+    assert os.listdir(tmp_path / "checkpoints") == ["last.ckpt"]
+    assert_same_run(train(tmp_path, *overrides), unbroken(1))
+
+
+def test_a_newer_format_is_refused(tmp_path, capfd):
+    (train(tmp_path) / "run.json").write_text(json.dumps(record(tmp_path) | {"format": 2}))
+    assert main(["resume", str(tmp_path)]) == 1
+    assert "Upgrade vitmask" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments():
+    assert subprocess.run([sys.executable, ROOT / "scripts" / "kill_soak.py", "--kills=20"]).returncode == 0
