@@ -59,7 +59,7 @@ def test_a_mistake_gets_its_remedy_and_leaves_nothing(command, remedy, tmp_path,
     assert main(command.split()) == 1
     message = capfd.readouterr().err
     assert remedy in message
-    assert len(message.splitlines()) <= 2
+    assert len(message.splitlines()) == 1
     assert not [path for path in tmp_path.rglob("*") if path.name != "outputs"]
 
 

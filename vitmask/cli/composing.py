@@ -12,6 +12,7 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -32,8 +33,20 @@ def run_hydra(task: Callable[[DictConfig], None], arguments: list[str]) -> None:
     argv = ["vitmask", *for_hydra(overrides, sweeping=is_sweep(arguments)), *flags]
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints an error in its own way, and exits
+    raised: list[Exception] = []
+
+    def job(config: DictConfig) -> None:
+        try:
+            task(config)
+        except Exception as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise  # a launcher carries it back, perhaps from another machine
+            raised.append(error)  # past Hydra, which would put a line of its own before it
+
     with translated_errors(), _replaced(argv):
-        hydra.main(str(CONFIGS), "train", version_base="1.3")(task)()
+        hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
+    if raised:
+        raise raised[0]
 
 
 def compose(overrides: list[str]) -> dict[str, Any]:

@@ -31,6 +31,12 @@ class SweepWatcher(Callback):
         os.environ[_SWEPT] = " ".join(swept)
 
 
+def remove_if_no_job_ran(directory: Path) -> None:
+    if [path.name for path in directory.glob("*")] == ["multirun.yaml"]:
+        (directory / "multirun.yaml").unlink()
+        directory.rmdir()
+
+
 def run_name(*, _root_: DictConfig) -> str:
     return _safe(f"{backend_title(_root_)}-seed{_root_.seed}")
 

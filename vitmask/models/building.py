@@ -1,13 +1,11 @@
 """Build the timm model that the settings describe."""
 
 import difflib
-import inspect
-from dataclasses import fields
 from typing import Any
 
 import timm
 from timm.layers import to_2tuple
-from timm.models.naflexvit import NaFlexVit, NaFlexVitCfg
+from timm.models.naflexvit import NaFlexVit
 from torch import nn
 
 from vitmask.errors import ConfigError
@@ -44,8 +42,6 @@ def build_model(settings: ModelSettings, outputs: int, *, native: bool = False) 
         raise _refusal(settings, error) from error
     if native and not isinstance(model, NaFlexVit):
         raise _not_native(settings.name)
-    if isinstance(model, NaFlexVit):
-        _require_used_by_naflex(arguments)
 
     config = dict(model.pretrained_cfg)  # type: ignore[arg-type]
     if "img_size" in arguments:
@@ -80,18 +76,11 @@ def _require_known(name: str) -> None:
         )
 
 
-def _require_used_by_naflex(arguments: dict[str, Any]) -> None:
-    """NaFlexVit drops the arguments that it does not know."""
-    known = {field.name for field in fields(NaFlexVitCfg)} | set(inspect.signature(NaFlexVit).parameters)
-    for key in arguments.keys() - known - {"no_embed_class", "dynamic_img_size"}:
-        raise ConfigError(unknown_key(f"model.{key}"))
-
-
 def _refusal(settings: ModelSettings, error: Exception) -> ConfigError:
     if "'use_naflex'" in str(error):
         return _not_native(settings.name)
     for key in settings.arguments:
-        if f"unexpected keyword argument '{key}'" in str(error):
+        if "unexpected keyword" in str(error) and f"'{key}'" in str(error):
             return ConfigError(f"timm's {settings.name} takes no `{key}`. {unknown_key(f'model.{key}')}")
     return ConfigError(
         f"timm cannot build {settings.name} with {settings.arguments}: {error!r}. Check the model keys."

@@ -5,10 +5,12 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
 
 from vitmask.training.ranks import Ranks
 
@@ -32,6 +34,22 @@ class _AlreadyLaunched(LightningEnvironment):
         pass
 
 
+class _RepeatableDDP(DDPStrategy):
+    def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
+        wrapped = super()._setup_model(model)
+        if self.root_device.type == "cpu" and self.world_size > 2:
+            wrapped.register_comm_hook(None, _mean_in_rank_order)
+        return wrapped
+
+
+def _mean_in_rank_order(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A ring's order of sums follows the buckets, which DDP regroups after the first step of every resume."""
+    own = bucket.buffer()
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, own, async_op=True).get_future()
+    return gathered.then(lambda _: own.copy_(sum(parts[1:], parts[0])).div_(len(parts)))
+
+
 def build_trainer(
     ranks: Ranks,
     callbacks: list[Callback],
@@ -41,14 +59,12 @@ def build_trainer(
     has_unused: bool,
 ) -> Trainer:
     _quieten_lightning()
-    hardware, on_cpu = ranks.hardware, ranks.device.type == "cpu"
+    hardware = ranks.hardware
     plugins: list[Any] = [_AlreadyLaunched(ranks)]
     if hardware.precision != "32":
         # Given only the name, Lightning would run 16-mixed as bf16 on a CPU.
         plugins.append(MixedPrecision(hardware.precision, ranks.device.type, scaler))  # type: ignore[arg-type]
-    # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which
-    # would change the order of sums and so the bits of a resumed run.
-    ddp = DDPStrategy(find_unused_parameters=has_unused or on_cpu, gradient_as_bucket_view=True)
+    ddp = _RepeatableDDP(find_unused_parameters=has_unused, gradient_as_bucket_view=True)
     trainer = Trainer(
         accelerator=ranks.device.type,
         devices=list(hardware.gpus) or hardware.per_node,

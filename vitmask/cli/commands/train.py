@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from vitmask.cli.composing import output_dir, run_hydra, settings_of
 from vitmask.cli.overrides import GROUPS
-from vitmask.cli.sweep import SweepWatcher, backend_title
+from vitmask.cli.sweep import SweepWatcher, backend_title, remove_if_no_job_ran
 from vitmask.errors import ConfigError, RunError, VitmaskError
 from vitmask.failures import Failure
 from vitmask.runs.directory import RunDirectory
@@ -51,6 +51,8 @@ def run(arguments: list[str]) -> int:
         run_hydra(partial(_job, arguments), arguments)
     except Exception as error:
         if not SweepWatcher.directories or isinstance(error, ConfigError):
+            for directory in SweepWatcher.directories:
+                remove_if_no_job_ran(directory)
             raise
         failure = error
     for directory in SweepWatcher.directories:
