@@ -157,14 +157,20 @@ def _attend(
     query, key, value, mask = call[:4]
     scale, upstream, blocked = call.softmax_scale(), upstream.to(work), ~visible(call)
 
+    def with_mask(scores: Tensor) -> Tensor:
+        biased = scores + mask.to(work) if mask is not None and mask.is_floating_point() else scores
+        return biased.masked_fill(blocked, -torch.inf)
+
     scores = query @ key.mT * scale  # (B, H, L, S)
-    logits = scores + mask.to(work) if mask is not None and mask.is_floating_point() else scores
-    logits = logits.masked_fill(blocked, -torch.inf)
+    logits = with_mask(scores)
     peak = logits.amax(-1, keepdim=True).nan_to_num(nan=torch.nan, neginf=0.0)
     exponentials = (logits - peak).exp()
     total = exponentials.sum(-1, keepdim=True).clamp(min=1)  # below 1 only on a fully blocked row
     output = rounded(rounded(exponentials) @ value / total)
 
+    if work != torch.float64:
+        # A kernel computes the scores again for backward, and need not add them up in the same order.
+        logits = with_mask((query * scale).flip(-1) @ key.flip(-1).mT)
     weights = (logits - (peak + total.log())).exp()
     grad_scores = rounded(weights * (upstream @ value.mT - (upstream * output).sum(-1, keepdim=True)))
     grads = {
