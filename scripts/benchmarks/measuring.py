@@ -72,6 +72,8 @@ def peak_bytes(work: Work) -> int:
 
 def product_rate(dtype: torch.dtype) -> float:
     """Operations per second in one large matrix product, which is the most that the device can do."""
+    if DEVICE.type == "cpu" and not cpu_has_bf16():
+        dtype = torch.float32  # torch's emulated bf16 product is a hundred times slower than the hardware
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=dtype)
     return 2 * size**3 / min(in_turns({"product": lambda: matrix @ matrix}, 7)["product"].seconds)

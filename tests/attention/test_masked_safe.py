@@ -1,4 +1,4 @@
-"""The guarantees of docs/attention.md, in order, on each way of running the portable kernel."""
+"""The guarantees of docs/attention.md, in order, on every kernel that runs on a CPU."""
 
 import pytest
 import torch
@@ -7,24 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
-from vitmask.attention import masked_safe, portable, tiles
+from vitmask.attention import masked_safe
 from vitmask.errors import AttentionError
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["one tile", "many tiles", "bf16 products"])
-def tiling(request, monkeypatch):
-    monkeypatch.setattr(portable, "cpu_has_bf16", lambda: request.param == "bf16 products")
-    monkeypatch.setattr(portable, "_MIN_SCORES_FOR_BF16", 0)
-    if request.param == "many tiles":
-        monkeypatch.setattr(tiles, "_CPU_SCORES_PER_THREAD", 1)
-        monkeypatch.setattr(tiles, "_MIN_ROWS", 4)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("lowest", [False, True])
-def test_false_minus_infinity_and_the_lowest_value_all_block(tiling, dtype, lowest):
+def test_false_minus_infinity_and_the_lowest_value_all_block(every_kernel, dtype, lowest):
     tensors, mask = qkv((3, 2), dtype=dtype), holey_mask()
     as_float = torch.zeros(mask.shape, dtype=dtype).masked_fill(
         ~mask, torch.finfo(dtype).min if lowest else -torch.inf
@@ -32,7 +23,7 @@ def test_false_minus_infinity_and_the_lowest_value_all_block(tiling, dtype, lowe
     assert_same_bits(run(masked_safe, tensors, as_float), run(masked_safe, tensors, mask))
 
 
-def test_a_row_of_minus_1e9_is_an_ordinary_bias(tiling):
+def test_a_row_of_minus_1e9_is_an_ordinary_bias(every_kernel):
     tensors, bias = qkv(), torch.zeros(9, 11)
     bias[4] = -1e9
     assert_all_close(run(masked_safe, tensors, bias), exact(tensors), 1e-5)
@@ -41,7 +32,7 @@ def test_a_row_of_minus_1e9_is_an_ordinary_bias(tiling):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
 @pytest.mark.parametrize("learned", [False, True])
-def test_masks_with_dead_rows_agree_with_float64(tiling, shape, is_causal, learned):
+def test_masks_with_dead_rows_agree_with_float64(every_kernel, shape, is_causal, learned):
     tensors, allowed = qkv((3, 2), dtype=torch.float64), torch.rand(shape) < 0.5
     bias = torch.randn(shape, dtype=torch.float64).masked_fill(~allowed, -torch.inf).requires_grad_()
     mask = bias if learned else allowed
@@ -55,7 +46,7 @@ def test_masks_with_dead_rows_agree_with_float64(tiling, shape, is_causal, learn
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
-def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(tiling, dtype, junk):
+def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(every_kernel, dtype, junk):
     (query, key, value), mask = qkv((3, 2), dtype=dtype), holey_mask()
     upstream = torch.randn_like(query)
     clean = run(masked_safe, (query, key, value), mask, upstream)
@@ -67,16 +58,17 @@ def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(tili
     assert_same_bits(run(masked_safe, dirty, mask, upstream.masked_fill(dead_queries, junk)), clean)
 
 
-def test_keys_beyond_the_last_causal_query_are_dead(tiling):
+def test_keys_beyond_the_last_causal_query_are_dead(every_kernel):
     tensors = qkv(queries=5)
     clean = run(masked_safe, tensors, is_causal=True)
     tensors[1][:, :, 5:] = tensors[2][:, :, 5:] = torch.nan
     assert_same_bits(run(masked_safe, tensors, is_causal=True), clean)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:3])
 @pytest.mark.parametrize("which", range(4))
-def test_a_nan_that_is_attended_to_shows(tiling, which):
-    tensors = [*qkv((3, 2)), torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf)]
+def test_a_nan_that_is_attended_to_shows(every_kernel, which, dtype):
+    tensors = [*qkv((3, 2), dtype=dtype), torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf)]
     tensors[which][0, 0, 1, 1] = torch.nan
     output = masked_safe(*tensors)
     assert output[0, 0, 1].isnan().any()
@@ -102,7 +94,7 @@ def test_the_mask_may_change_before_backward(boolean, compiled):
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)]
 )
-def test_scores_that_fit_float32_give_finite_results(tiling, dtype, size):
+def test_scores_that_fit_float32_give_finite_results(every_kernel, dtype, size):
     query, _, value = qkv(width=64)
     tensors = [
         (query.sign() * size).to(dtype),
@@ -117,7 +109,7 @@ def test_scores_that_fit_float32_give_finite_results(tiling, dtype, size):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("spread", [1, 4, 16])
 @pytest.mark.parametrize("padded", [False, True])
-def test_error_is_at_most_twice_the_fused_kernels(tiling, dtype, spread, padded):
+def test_error_is_at_most_twice_the_fused_kernels(every_kernel, dtype, spread, padded):
     tensors = qkv((2, 2), 197, 197, 64, dtype=dtype, spread=spread)
     mask = (torch.arange(197) < torch.tensor([150, 64])[:, None])[:, None, None] if padded else None
     ours, fused = run(masked_safe, tensors, mask), run(F.scaled_dot_product_attention, tensors, mask)
@@ -151,12 +143,12 @@ def test_memory_is_linear_and_sdpa_is_never_called(options):
     assert largest[1] < 4096 * 4096 / 4
 
 
-def test_same_inputs_same_bits(tiling):
+def test_same_inputs_same_bits(every_kernel):
     tensors, mask = qkv((3, 2)), holey_mask()
     assert_same_bits(run(masked_safe, tensors, mask), run(masked_safe, tensors, mask))
 
 
-def test_backward_drops_the_weights_that_forward_dropped(tiling):
+def test_backward_drops_the_weights_that_forward_dropped(every_kernel):
     def seeded(*tensors):
         torch.manual_seed(3)
         return masked_safe(*tensors, dropout_p=0.4)

@@ -25,7 +25,8 @@ def streamed(root, split):
 
 @pytest.mark.parametrize("form", [datasets.folders, datasets.official, datasets.shards, datasets.parquet])
 def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
-    assert pack(form(tmp_path / "source"), packed := tmp_path / "packed") == 0
+    packed = tmp_path / "packed"
+    assert pack(form(tmp_path / "source"), packed) == 0
     dataset = open_files(packed, max_pixels=10**6)
     for name, split in dataset.splits().items():
         assert sorted(streamed(packed, name)) == labelled(split) == expected(name)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitmask.attention.layout import empty_result
 from vitmask.attention.portable import PortableKernel
-from vitmask.attention.selection import uses_triton
+from vitmask.attention.selection import PORTABLE, fast_kernel, kernel_for
 
 
 def _forward(
@@ -20,6 +20,7 @@ def _forward(
     dropout_p: float,
     is_causal: bool,
     scale: float,
+    mask_needs_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, row statistics for the backward pass, and a private copy of the mask.
 
@@ -28,8 +29,8 @@ def _forward(
     row_stats, mask_copy = _empty_extras(query, mask)
     if mask is not None:
         mask = mask_copy.copy_(mask)
-    if uses_triton(query, key, value, mask, dropout_p, is_causal):
-        return _triton(query, key, value, mask, scale).forward(row_stats), row_stats, mask_copy
+    if (name := kernel_for(query, key, value, mask, dropout_p, is_causal, mask_needs_grad)) != PORTABLE:
+        return fast_kernel(name, query, key, value, mask, scale).forward(row_stats), row_stats, mask_copy
     with torch.autocast(query.device.type, enabled=False):
         output = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale).forward()
     return output, row_stats, mask_copy
@@ -49,18 +50,12 @@ def _backward(
     scale: float,
     mask_needs_grad: bool,
 ) -> list[Tensor]:
-    if uses_triton(query, key, value, mask, dropout_p, is_causal):
-        grads = _triton(query, key, value, mask, scale).backward(grad_output, output, row_stats)
+    if (name := kernel_for(query, key, value, mask, dropout_p, is_causal, mask_needs_grad)) != PORTABLE:
+        grads = fast_kernel(name, query, key, value, mask, scale).backward(grad_output, output, row_stats)
         return [*grads, row_stats.new_empty(0)]
     with torch.autocast(query.device.type, enabled=False):
         kernel = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale)
         return kernel.backward(grad_output, mask_needs_grad)
-
-
-def _triton(*arguments: Any) -> Any:
-    from vitmask.attention.triton_launch import TritonKernel  # Triton is not on every platform
-
-    return TritonKernel(*arguments)
 
 
 def _empty_extras(query: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from vitmask.attention import kernels
 from vitmask.attention.contract import Call
 from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
-from vitmask.attention.selection import uses_triton
+from vitmask.attention.selection import kernel_for
 from vitmask.errors import AttentionError
 
 
@@ -52,23 +52,19 @@ class _MaskedSafe(torch.autograd.Function):
         is_causal: bool,
         scale: float,
     ) -> Tensor:
-        ctx.options = (dropout_p, is_causal, scale)
         ctx.mask_needs_grad = mask is not None and mask.requires_grad
+        ctx.options = (dropout_p, is_causal, scale, ctx.mask_needs_grad)
         output, row_stats, mask_copy = kernels.forward(query, key, value, mask, seed, *ctx.options)
         mask = None if mask is None else mask_copy
         ctx.save_for_backward(query, key, value, mask, seed, output, row_stats)
         if not torch.compiler.is_compiling():
-            ctx.kernel = (
-                "triton" if uses_triton(query, key, value, mask, dropout_p, is_causal) else "portable"
-            )
+            ctx.kernel = kernel_for(query, key, value, mask, dropout_p, is_causal, ctx.mask_needs_grad)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        *grads, grad_mask = kernels.backward(
-            grad_output, *ctx.saved_tensors, *ctx.options, ctx.mask_needs_grad
-        )
+        *grads, grad_mask = kernels.backward(grad_output, *ctx.saved_tensors, *ctx.options)
         return *grads, grad_mask if ctx.mask_needs_grad else None, None, None, None, None
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitmask.attention import triton_kernels
 from vitmask.attention.layout import empty_result
+from vitmask.attention.scaling import split_scale
 
 
 class TritonKernel:
@@ -23,10 +24,9 @@ class TritonKernel:
             kind = triton_kernels.KEY_MASK if mask.shape[2] == 1 else triton_kernels.FULL_MASK
             live_keys = mask[:, :, 0] if mask.shape[2] == 1 else mask.amax(dim=2)
             self.masks = mask.expand(batch, heads, queries, keys), live_keys.expand(batch, heads, keys)
-        # A power of two scales the query without rounding, and keeps the product below the score. float16 has
-        # no such products, and would lose its small values.
-        exact = 1.0 if query.dtype == torch.float16 else min(1.0, 2.0 ** (math.frexp(scale)[1] - 1))
-        self.numbers = heads, queries, keys, exact, scale / exact
+        # float16 has no products that overflow, and a scaled query would lose its small values.
+        scales = (1.0, scale) if query.dtype == torch.float16 else split_scale(scale)
+        self.numbers = heads, queries, keys, *scales
         self.constants = {"WIDTH": width, "VALUE_WIDTH": value.shape[3], "MASK": kind.value}
 
     def forward(self, stats: Tensor) -> Tensor:

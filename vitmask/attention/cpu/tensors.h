@@ -1,0 +1,69 @@
+// Move the live rows of one head between torch's tensors and scratch matrices.
+#pragma once
+
+#include "matrices.h"
+
+typedef enum { ABSENT, BOOLEAN, BF16, FLOAT32 } Dtype;
+
+// (B, H, rows, columns), with strides in bytes. Only a mask's columns may be apart. launch.py mirrors this.
+typedef struct {
+  char *data;
+  Size dtype, sizes[4], strides[4];
+} Tensor;
+
+// Rows, in rising order.
+typedef struct {
+  int32_t *index;
+  Size count;
+} Positions;
+
+INLINE Size rows_in(Tensor tensor) { return tensor.sizes[2]; }
+INLINE Size columns_in(Tensor tensor) { return tensor.sizes[3]; }
+INLINE void *tensor_row(Tensor tensor, Size row) { return tensor.data + row * tensor.strides[2]; }
+
+// The other functions read the first head of a tensor. This makes another one the first.
+static Tensor at_head(Tensor tensor, Size batch, Size head) {
+  tensor.data += batch * tensor.strides[0] + head * tensor.strides[1];
+  return tensor;
+}
+
+static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float factor) {
+  Size width = columns_in(tensor);
+  Matrix matrix = empty(scratch, rows.count, width);
+  clear_from(matrix, width == matrix.columns ? rows.count : 0);
+  for (Size i = 0; i < rows.count; i++) {
+    const void *from = tensor_row(tensor, rows.index[i]);
+    float *restrict to = row_of(matrix, i);
+    if (tensor.dtype == FLOAT32)
+      for (Size j = 0; j < width; j++) to[j] = ((const float *)from)[j] * factor;
+    else
+      for (Size j = 0; j < width; j++) {
+        union { uint32_t bits; float value; } widened = {(uint32_t)((const uint16_t *)from)[j] << 16};
+        to[j] = widened.value * factor;
+      }
+  }
+  return matrix;
+}
+
+static Size bytes_in_row(Tensor tensor) { return columns_in(tensor) * (tensor.dtype == FLOAT32 ? 4 : 2); }
+
+// It overwrites the matrix.
+static void scatter(Tensor tensor, Positions rows, Matrix matrix, float factor) {
+  for (Size i = 0; i < rows.count; i++) {
+    Floats *row = (Floats *)row_of(matrix, i);
+    for (Size v = 0; v < matrix.columns / LANES; v++)
+      if (tensor.dtype == FLOAT32)
+        row[v] *= factor;
+      else
+        ((Halves *)row)[v] = narrowed(row[v] * factor);
+    memcpy(tensor_row(tensor, rows.index[i]), row, bytes_in_row(tensor));
+  }
+}
+
+static void zero_other_rows(Tensor tensor, Positions rows) {
+  for (Size row = 0, next = 0; row < rows_in(tensor); row++)
+    if (next < rows.count && rows.index[next] == row)
+      next++;
+    else
+      memset(tensor_row(tensor, row), 0, bytes_in_row(tensor));
+}
