@@ -27,6 +27,9 @@ def main() -> None:
             command.add_argument(
                 "--images", type=Path, metavar="DIR", help="a flat folder of JPEGs; default: generated"
             )
+    commands.choices["train"].add_argument(
+        "--emulated-bf16", action="store_true", help="only the step, at batch 1, for a CPU without bf16"
+    )
     options = vars(parser.parse_args())
     work, as_json = options.pop("work"), options.pop("json")
     ratios = importlib.import_module(f"benchmarks.{work}").run(

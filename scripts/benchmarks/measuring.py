@@ -3,8 +3,10 @@
 import os
 import platform
 import re
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median, quantiles
@@ -34,6 +36,10 @@ class Timing:
 
     def speed_over(self, peer: "Timing") -> float:
         return median(theirs / ours for ours, theirs in zip(self.seconds, peer.seconds, strict=True))
+
+    def rate(self, items: int) -> str:
+        per_second = items / self.median
+        return f"{per_second:,.{0 if per_second > 100 else 2}f} {self.spread}"
 
     def __str__(self) -> str:
         return f"{self.median * 1e3:9.2f} ms {self.spread}"
@@ -79,8 +85,16 @@ def product_rate(dtype: torch.dtype) -> float:
     return 2 * size**3 / min(in_turns({"product": lambda: matrix @ matrix}, 7)["product"].seconds)
 
 
-def describe_machine() -> str:
-    if DEVICE.type == "cuda":
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It takes the indexes too, which would otherwise stay in the user's cache."""
+    with tempfile.TemporaryDirectory(prefix="vitmask-benchmark-") as folder:
+        os.environ["VITMASK_CACHE"] = f"{folder}/cache"
+        yield Path(folder)
+
+
+def describe_machine(device: str = DEVICE.type) -> str:
+    if device == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
