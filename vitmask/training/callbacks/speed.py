@@ -1,8 +1,10 @@
 """Measure throughput, time spent waiting for data and peak memory, and write speed.jsonl."""
 
+import re
 import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,4 +54,8 @@ class Speedometer(StepCallback):
     def _peak_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
+        # On Linux, getrusage would report the peak of whichever process started this one, if it was larger.
+        status = Path("/proc/self/status")
+        if status.exists() and (peak := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
+            return int(peak[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
