@@ -28,7 +28,7 @@ model:  # any other key goes to timm.create_model, such as model.drop_path_rate=
 
 data:
   root: null
-  workers: null  # per device; null: none for the sample, otherwise a share of the cores
+  workers: null  # per device; null: a share of the cores on a GPU; none on a CPU or for the sample
   crop_pct: null  # these four, if null, follow the weights or the model
   interpolation: null
   mean: null

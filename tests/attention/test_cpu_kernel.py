@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -63,11 +64,11 @@ def test_bits_depend_on_neither_padding_nor_threads(c_kernel):
     live = torch.rand(90) < 0.6
     alone = run(in_c, [query, key[:, :, live], value[:, :, live]])
     threads = torch.get_num_threads()
-    torch.set_num_threads(4)
-    try:
-        output, grad_query, grad_key, grad_value = run(in_c, [query, key, value], live)
-    finally:
-        torch.set_num_threads(threads)
+    # OpenMP's workers end with the thread that started them. Left alive, they would hang tests that fork.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(4,)) as pool:
+        padded = pool.submit(run, in_c, [query, key, value], live)
+    torch.set_num_threads(threads)
+    output, grad_query, grad_key, grad_value = padded.result()
     assert_same_bits([output, grad_query, grad_key[:, :, live], grad_value[:, :, live]], alone)
 
 

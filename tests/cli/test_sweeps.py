@@ -78,3 +78,10 @@ def test_submitits_local_executor(tmp_path):
     assert statuses(sweep) == {"sdpa-seed0": "finished", "masked_safe-seed0": "finished"}
     assert_same_run(sweep / "sdpa-seed0", train(tmp_path / "alone", "trainer.devices=2"))
     assert verdicts(sweep)["backends"]["masked_safe"]["numerics"] == "rounding"
+
+
+def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    train(tmp_path / "sweep", "-m", "seed=0,1", expect=1)
+    assert "Leave out torchrun" in capfd.readouterr().err
+    assert not any(tmp_path.iterdir())

@@ -212,7 +212,9 @@ def _band(
     for row, (own_steps, own_values) in zip(values, series, strict=True):
         row[np.searchsorted(steps, own_steps)] = own_values
     steps, values = _binned(steps, values, np.nanmean, points)
-    axes.plot(steps, np.nanmean(values, axis=0), color=colour, marker="." if len(steps) < 3 else None)
+    # Each line is thinner than the one under it, so that equal curves all stay visible.
+    width, marker = max(0.8, 2.8 * 0.72 ** len(axes.lines)), "." if len(steps) < 3 else None
+    axes.plot(steps, np.nanmean(values, axis=0), color=colour, linewidth=width, marker=marker)
     axes.fill_between(
         steps, np.nanmin(values, axis=0), np.nanmax(values, axis=0), color=colour, alpha=0.15, linewidth=0
     )

@@ -1,5 +1,6 @@
 """`vitmask train`"""
 
+import os
 from contextlib import suppress
 from functools import partial
 
@@ -7,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from vitmask.cli.composing import output_dir, run_hydra, settings_of
+from vitmask.cli.composing import is_sweep, output_dir, run_hydra, settings_of
 from vitmask.cli.overrides import GROUPS
 from vitmask.cli.sweep import SweepWatcher, backend_title, remove_if_no_job_ran
 from vitmask.errors import ConfigError, RunError, VitmaskError
@@ -45,6 +46,11 @@ def run(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         say(HELP)
         return 0
+    if "TORCHELASTIC_RUN_ID" in os.environ and is_sweep(arguments):
+        raise ConfigError(
+            "torchrun starts the ranks of one job, and a sweep needs fresh ones for each. Leave out torchrun "
+            "and set trainer.devices, or start each job on its own and then run `vitmask compare`."
+        )
     SweepWatcher.directories.clear()
     failure = None
     try:
