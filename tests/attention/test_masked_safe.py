@@ -1,13 +1,17 @@
 """The guarantees of docs/attention.md, in order, on every kernel that runs on a CPU."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
-from vitmask.attention import masked_safe
+from vitmask.attention import kernels, masked_safe
 from vitmask.errors import AttentionError
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -117,6 +121,30 @@ def test_error_is_at_most_twice_the_fused_kernels(every_kernel, dtype, spread, p
         assert error(mine, truth) <= 2 * error(theirs, truth)
 
 
+@pytest.mark.parametrize("keys", [240, 255])
+def test_so_it_is_when_all_scores_are_tied(every_kernel, keys):
+    query, key, value = qkv((2, 2), 8, keys, 64, dtype=torch.bfloat16)
+    tensors = [query * 0, key, value]
+    truth = exact(tensors)[0]
+    assert error(masked_safe(*tensors), truth) <= 2 * error(F.scaled_dot_product_attention(*tensors), truth)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3])
+def test_the_largest_values_do_not_overflow_their_sum(every_kernel, dtype):
+    query, key, value = qkv(dtype=dtype)
+    assert masked_safe(query, key, torch.full_like(value, 3e38)).isfinite().all()
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_tracers_and_selective_checkpointing_see_the_whole_call(is_causal):
+    backend, tensors = functools.partial(masked_safe, is_causal=is_causal), qkv(width=12)
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    checkpointed = functools.partial(checkpoint, backend, use_reentrant=False, context_fn=saving)
+    assert_same_bits(run(checkpointed, tensors), run(backend, tensors))
+    graph = make_fx(lambda *inputs: backend(*inputs))(*qkv(width=12))
+    assert torch.equal(graph(*tensors), backend(*tensors))
+
+
 class Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -131,7 +159,9 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
-def test_memory_is_linear_and_sdpa_is_never_called(options):
+def test_memory_is_linear_and_sdpa_is_never_called(options, monkeypatch):
+    for name in ("forward", "backward"):  # a dispatch mode would otherwise see one opaque operator
+        monkeypatch.setattr(kernels, name, getattr(kernels, f"_{name}"))
     largest = []
     for length in (1024, 4096):
         mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)

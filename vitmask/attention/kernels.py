@@ -80,8 +80,14 @@ def _backward_shapes(
 def _operator(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
     operator = torch.library.custom_op(f"vitmask::{name}", run, mutates_args=())
     operator.register_fake(shapes)
-    # Eager calls skip the dispatcher: its first use imports the whole compiler.
-    return lambda *args: operator(*args) if torch.compiler.is_compiling() else run(*args)
+
+    def call(*args: Any) -> Any:
+        # Eager calls skip the dispatcher: its first use imports the whole compiler. A tracer or selective
+        # checkpointing must see one operator, since it would miss what a kernel writes in place.
+        is_watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        return operator(*args) if is_watched else run(*args)
+
+    return call
 
 
 forward = _operator("masked_safe_forward", _forward, _forward_shapes)

@@ -54,7 +54,13 @@ class PortableKernel:
             for rows, keys, weights in self._weights(group, query, key):
                 if self.generator is not None:
                     weights *= self._dropout_factors(weights)
-                _store_product(target[:, :, rows], weights.to(self.product_dtype), value[:, :keys])
+                if self.product_dtype == self.score_dtype:
+                    _store_product(target[:, :, rows], weights, value[:, :keys])
+                    continue
+                # Tied weights of 1/n would all round to bf16 the same way, but powers of two are exact.
+                excess = (2 * torch.frexp(weights.amax(-1, keepdim=True)).mantissa).clamp(min=1)
+                product = torch.bmm(weights.div_(excess).to(self.product_dtype), value[:, :keys])
+                target[:, :, rows] = (product * excess).unflatten(0, target.shape[:2])
             _zero(target, group.dead_queries)
         return output
 

@@ -31,7 +31,8 @@ static void scatter_transposed(Scratch scratch, Tensor tensor, Positions rows, M
   scatter(tensor, rows, transposed(&scratch, matrix), factor);
 }
 
-static void softmax_rows(Matrix scores, float scale, const Live *live, Positions block) {
+// Leaves e^(score - top) in place of the scores, and gives the share of each row's top weight.
+static void exponentiate(Matrix scores, float scale, const Live *live, Positions block, float *shares) {
   Size vectors = scores.columns / LANES;
   for (Size i = 0; i < block.count; i++) {
     Floats *row = (Floats *)row_of(scores, i);
@@ -44,14 +45,18 @@ static void softmax_rows(Matrix scores, float scale, const Live *live, Positions
     Floats *row = (Floats *)row_of(scores, i), total = {0};
     float top = largest_of(row, vectors);
     for (Size v = 0; v < vectors; v++) total += row[v] = exp_of_negative(row[v] - top);
-    float share = 1 / sum_of_lanes(total);
-    for (Size v = 0; v < vectors; v++) row[v] *= share;
+    shares[i] = 1 / sum_of_lanes(total);
   }
   clear_from(scores, block.count);
 }
 
+static void scale_rows(Matrix matrix, Size rows, const float *factors) {
+  for (Size i = 0; i < rows; i++)
+    for (Size v = 0; v < matrix.columns / LANES; v++) ((Floats *)row_of(matrix, i))[v] *= factors[i];
+}
+
 // Turns the gradient of the weights into that of the scores.
-static void softmax_rows_backward(Matrix gradient, Matrix weights) {
+static void softmax_backward(Matrix gradient, Matrix weights) {
   Size vectors = weights.columns / LANES;
   for (Size i = 0; i < weights.rows; i++) {
     Floats *row = (Floats *)row_of(gradient, i), *weight = (Floats *)row_of(weights, i), total = {0};
@@ -71,8 +76,15 @@ static void forward_head(const Call *call, const Live *live, Scratch head) {
     Positions block = block_at(live->queries, first);
     Matrix query = gather(&scratch, call->query, block, call->query_scale);  // (R, E)
     Matrix weights = product(&scratch, as_left(query), key_t);               // (R, S)
-    softmax_rows(weights, call->score_scale, live, block);
-    scatter(call->output, block, product(&scratch, as_left(weights), value), 1);
+    float shares[BLOCK_ROWS], powers[BLOCK_ROWS];
+    exponentiate(weights, call->score_scale, live, block, shares);
+    // Tied weights of 1/n would all round to bf16 the same way. So only a power of two is applied before the
+    // product, which is exact and keeps the sums from overflowing, and the rest after it.
+    for (Size i = 0; i < block.count; i++) shares[i] /= powers[i] = power_of_two_below(shares[i]);
+    scale_rows(weights, block.count, powers);
+    Matrix output = product(&scratch, as_left(weights), value);
+    scale_rows(output, block.count, shares);
+    scatter(call->output, block, output, 1);
   }
 }
 
@@ -96,9 +108,11 @@ static void backward_head(const Call *call, const Live *live, Scratch head) {
     Matrix upstream_t = as_left(transposed(&scratch, upstream));
 
     Matrix weights = product(&scratch, as_left(query), key_t);  // (R, S)
-    softmax_rows(weights, call->score_scale, live, block);
+    float shares[BLOCK_ROWS];
+    exponentiate(weights, call->score_scale, live, block, shares);
+    scale_rows(weights, block.count, shares);
     Matrix grad_scores = product(&scratch, as_left(upstream), value_t);
-    softmax_rows_backward(grad_scores, weights);
+    softmax_backward(grad_scores, weights);
 
     add_product(grad_value_t, upstream_t, as_right(weights));
     Matrix grad_query = product(&scratch, as_left_in(weights, grad_scores), key);
@@ -112,10 +126,10 @@ static void backward_head(const Call *call, const Live *live, Scratch head) {
 // What one thread needs in the backward pass. The forward pass needs less.
 Size scratch_floats(const Call *call) {
   Size keys = rows_in(call->key), width = larger(columns_in(call->key), columns_in(call->value));
-  Size head = floats_for_live(rows_in(call->query), keys) + floats_in(keys, width) + 4 * floats_in(width, keys);
+  Size head = floats_in(keys, width) + 4 * floats_in(width, keys);
   Size block =
       3 * floats_in(BLOCK_ROWS, width) + 2 * floats_in(width, BLOCK_ROWS) + 2 * floats_in(BLOCK_ROWS, keys);
-  return head + larger(block, floats_in(keys, width));
+  return floats_for_live(rows_in(call->query), keys) + head + larger(block, floats_in(keys, width));
 }
 
 // `memory` holds `scratch_floats` for each thread.

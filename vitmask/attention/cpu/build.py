@@ -47,5 +47,5 @@ def compile_to(target: Path, instructions: str, *flags: str) -> None:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         cause = next((line for line in lines if "error" in line), lines[0])
         raise BuildError(
-            f"{cause}. It needs GCC 9 or newer, or Clang with OpenMP, as `cc` or in CC"
+            f"{cause}. It needs GCC 11 or newer, or Clang with OpenMP, as `cc` or in CC"
         ) from None

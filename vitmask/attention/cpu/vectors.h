@@ -61,6 +61,12 @@ INLINE Floats exp_of_negative(Floats x) {
   return where((Words)(x < -87.0f), (Floats){0}, series * (Floats)((Words)rounded << 23));
 }
 
+INLINE float power_of_two_below(float x) {
+  union { float value; uint32_t bits; } number = {x};
+  number.bits &= 0xFF800000;
+  return number.value;
+}
+
 // To nearest, ties to even. The result is in the low half of each word.
 INLINE Words rounded_to_bf16(Floats x) {
   Words bits = (Words)x;
