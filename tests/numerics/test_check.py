@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -171,3 +173,19 @@ def test_nonsense_is_reported_not_raised(function, message):
     report = check(function, variant=True)
     assert not report.ok
     assert message in report.table(width=300)
+
+
+@pytest.mark.parametrize(
+    "switch", ["torch.set_float32_matmul_precision('high')", "matmul.fp32_precision = 'tf32'"]
+)
+def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(switch):
+    program = f"""
+import torch
+from vitmask.numerics.oracle import isolated
+matmul = torch.backends.cuda.matmul
+{switch}
+with isolated(torch.device("cpu")):
+    print(matmul.fp32_precision)
+print(matmul.fp32_precision)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ieee", "tf32"]

@@ -7,8 +7,9 @@ size of the scores. Nothing here shares code with the backends that it judges, a
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,18 +131,29 @@ def visible(call: Call) -> Tensor:
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Real float32 arithmetic, and no mark left on the caller's random state."""
-    precision = torch.get_float32_matmul_precision()
     devices = [device] if device.type == "cuda" else []
     with (
         torch.inference_mode(False),
         torch.random.fork_rng(devices),
         torch.autocast(device.type, enabled=False),
+        _without_tf32(),
     ):
-        torch.set_float32_matmul_precision("highest")
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(precision)
+        yield
+
+
+def _without_tf32() -> ExitStack:
+    """torch has two switches, and raises if they are mixed. This uses the one that the caller did."""
+    undo = ExitStack()
+    try:
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            undo.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    except RuntimeError:
+        backends: Any = torch.backends
+        for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+    return undo
 
 
 @torch.no_grad()
