@@ -25,6 +25,17 @@ def at_step(q, k, v, attn_mask=None, dropout_p=0.0, action="raise", step=3, rank
     return output * torch.nan
 
 
+_inputs_seen = {}
+
+
+def on_one_input(q, k, v):
+    """NaN for the third training input. A replay meets it again only if the weights have not moved."""
+    is_third = (
+        q.requires_grad and len(q) > 2 and _inputs_seen.setdefault(q.sum().item(), len(_inputs_seen)) == 2
+    )
+    return F.scaled_dot_product_attention(q, k, v) * (torch.nan if is_third else 1)
+
+
 def ignores_everything(q, k, v):
     return torch.zeros_like(v)
 

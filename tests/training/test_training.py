@@ -187,6 +187,14 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(overrides, where
     assert all(tensor.isfinite().all() for tensor in checkpoint(run)["state_dict"].values())
 
 
+@pytest.mark.parametrize("override", ["optim.name=adamw", "optim.name=lamb", "trainer.precision=16-mixed"])
+def test_the_weights_stand_still_until_a_nan_is_read(override, tmp_path, capfd):
+    saboteur = custom("tests/training/saboteurs.py", "on_one_input")
+    as_on_a_gpu = ["trainer.log_every_n_steps=20", "trainer.max_steps=6"]
+    train(tmp_path, *saboteur, *as_on_a_gpu, "model.depth=1", "probes.enabled=false", override, expect=1)
+    assert "step 3. It first arose in the forward pass of blocks.0.attn" in capfd.readouterr().err
+
+
 def test_divergence_is_called_so(tmp_path, capfd):
     train(tmp_path, "optim.lr=1e30", "trainer.max_steps=1", "optim.warmup_steps=0", expect=1)
     assert "lower optim.lr" in capfd.readouterr().err

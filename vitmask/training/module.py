@@ -48,6 +48,8 @@ class ViTModule(LightningModule):
         self.unreadable: dict[str, str] = {}
         self.validation_sums: dict[str, Tensor] = {}
         self._losses: list[Tensor] = []
+        self._halted = False
+        self._poison: Tensor | float = 1.0
 
     def configure_optimizers(self) -> Optimizer:
         return self.optimizer
@@ -66,7 +68,11 @@ class ViTModule(LightningModule):
                 raise DataError(f"No readable image could be found to replace {names}. Check data.root.")
         loss = self.loss(batch, self.step, len(self._losses), self.compiled)
         self._losses.append(loss.detach())
-        return loss
+        if self.scaler is None:
+            return loss
+        # From the first non-finite loss the scaler must skip every step, so that it can be replayed.
+        self._poison = self._poison + 0 * loss.detach()
+        return loss * self._poison
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(create_graph=self.second_order)
@@ -101,7 +107,8 @@ class ViTModule(LightningModule):
             self.optimizer.found_inf = getattr(self.optimizer, "found_inf", zero).maximum(
                 1 - norm.isfinite().float()
             )
-        elif self.scaler is None and not norm.isfinite():
+        elif self.scaler is None and (self._halted or not norm.isfinite()):
+            self._halted = True
             self.optimizer.zero_grad()
         self._reseed("optimiser", self.step)  # some optimisers draw, and every rank must draw the same
 
