@@ -47,6 +47,7 @@ def test_the_root_may_be_inside_a_kaggle_tree(inner, tmp_path):
         ("{}\t{}\r\n", "", "utf-16"),
         (' {}, "{}"\r', "", "utf-8"),
         ("{1},{0}\n", "", "utf-8"),
+        ("{};{}\n", "Labels, as exported\n", "utf-8"),
     ],
 )
 def test_label_files_as_people_save_them(line, start, encoding, tmp_path):

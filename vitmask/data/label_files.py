@@ -27,6 +27,7 @@ def find_labels(folders: list[Path]) -> tuple[Path, dict[str, str]] | None:
 def read_solution(path: Path) -> dict[str, str]:
     lines = [line for line in _text(path.read_bytes()).splitlines() if line.strip(' \t,;"')]
     lines = [line for line in lines if not line.lower().startswith("sep=")]  # Excel's hint
+    lines = lines[next((i for i, line in enumerate(lines) if "imageid" in line.lower()), 0) :]  # past a title
     delimiter = max(",;\t", key=lines[0].count) if lines else ","
     try:
         rows = [
