@@ -23,7 +23,9 @@ _MULTI_HEAD = F.multi_head_attention_forward
 # does not. torch.overrides.redispatch_function does the same, but older releases lack it.
 _MULTI_HEAD_BODY = FunctionType(
     _MULTI_HEAD.__code__,
-    {**vars(F), "__name__": __name__ + "_multi_head", "has_torch_function": lambda _: False},
+    # Given a __name__, the compiler would look these up in the module of that name.
+    {name: item for name, item in vars(F).items() if name != "__name__"}
+    | {"has_torch_function": lambda _: False},
     argdefs=_MULTI_HEAD.__defaults__,
 )
 
@@ -160,4 +162,6 @@ class _Router(TorchFunctionMode):
         if func is _MULTI_HEAD:
             with self:
                 return _MULTI_HEAD_BODY(*args, **kwargs)
+        if func is Tensor.unflatten:  # torch 2.9 cannot compile the method from inside a mode
+            return torch.unflatten(*args, **kwargs)
         return func(*args, **kwargs)
