@@ -60,6 +60,8 @@ def test_the_examples_sweep_from_a_file_and_a_module_with_their_own_arguments(tm
     sweep = train(tmp_path / "both", "-m", "attention=custom", f"attention.fn={both}", "input=native")
     assert set(verdicts(sweep)["backends"]) == {"softcap_attention", "sigmoid_attention"}
     assert verdicts(sweep)["backends"]["sigmoid_attention"]["numerics"] == "different"
+    for run in sweep.glob("s*-seed0*"):
+        assert {f"attention.fn={fn}" for fn in both.split(",")} & set(record(run)["command"])
     caps = train(
         tmp_path / "caps",
         "-m",

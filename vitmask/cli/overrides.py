@@ -67,6 +67,14 @@ def for_hydra(overrides: list[str], *, sweeping: bool) -> list[str]:
     return [_rewritten(override, sweeping) for override in (*overrides, *implied)]
 
 
+def as_typed(override: str) -> str:
+    """Without the signs and the needless quotes that `for_hydra` adds."""
+    key, value = key_of(override), override.partition("=")[2]
+    if key in _TEXT_KEYS and value != "'null'" and re.fullmatch(r"'[\w./:-]+'", value):
+        return f"{key}={value[1:-1]}"
+    return override.lstrip("+")
+
+
 def _rewritten(override: str, sweeping: bool) -> str:
     if override.startswith("~"):
         return override

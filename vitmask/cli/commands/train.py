@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from vitmask.cli.composing import is_sweep, output_dir, run_hydra, settings_of
-from vitmask.cli.overrides import GROUPS
+from vitmask.cli.overrides import GROUPS, as_typed
 from vitmask.cli.sweep import SweepWatcher, backend_title, remove_if_no_job_ran
 from vitmask.errors import ConfigError, RunError, VitmaskError
 from vitmask.failures import Failure
@@ -79,7 +79,7 @@ def _job(arguments: list[str], config: DictConfig) -> None:
         launch("train", settings, path, ["vitmask", "train", *arguments])
         return
 
-    overrides = [override.lstrip("+") for override in hydra.overrides.task]
+    overrides = list(map(as_typed, hydra.overrides.task))
     say(f"\nJob {hydra.job.num + 1}: {path.name}", "bold")
     try:
         settings = settings_of(config)
