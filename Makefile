@@ -2,10 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint soak gpu
+QUICK := tests/attention tests/data tests/training/test_callbacks.py tests/test_compat.py -k "not triton"
+
+.PHONY: train quick test lint soak gpu
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 $(QUICK) $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -20,6 +21,7 @@ QUICK = [
     "data.batch_size=12",
     "model.depth=2",
     "trainer.max_steps=4",
+    "trainer.limit_val_batches=5",
 ]
 
 
@@ -88,7 +90,7 @@ class Background:
     """A command in a process group of its own. It is forked, which saves the imports."""
 
     def __init__(self, arguments):
-        import vitmask.training.job  # noqa: F401
+        import vitmask.training.train  # noqa: F401
 
         self.process = multiprocessing.get_context("fork").Process(target=_as_own_group, args=(arguments,))
         self.process.start()
@@ -125,3 +127,22 @@ def _alive(process):
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def own(key, name, /, **arguments):
+    """The overrides that put something from extensions.py under `key`."""
+    target = f"{key}._target_={ROOT / 'tests' / 'training' / 'extensions.py'}:{name}"
+    return [target, *(f"{key}.{argument}={value}" for argument, value in arguments.items())]
+
+
+def interrupted(directory, step, *overrides):
+    """A run that SIGTERM has stopped after exactly that step."""
+    with mock.patch.dict(os.environ, INTERRUPT_AT=str(step)):
+        train(directory, *overrides, *own("callbacks.interrupt", "Interrupt"), expect=143)
+    assert checkpoint(directory)["step"] == step
+    return directory
+
+
+def resumed(directory, *overrides):
+    assert main(["resume", str(directory), *overrides]) == 0
+    return directory

@@ -1,14 +1,15 @@
 """The docs' snippets run, their links lead somewhere, and their list of keys is whole."""
 
+import importlib
 import re
 import shlex
 
 import pytest
 
-from tests.commands import QUICK, ROOT, record
+from tests.commands import QUICK, ROOT, record, rows, train
 from vitmask.cli.main import main
-from vitmask.runs.recipe import flatten
 from vitmask.settings import Settings
+from vitmask.settings.keys import flatten
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -45,6 +46,28 @@ def test_the_tutorial_leads_from_a_function_to_a_verdict(tmp_path, monkeypatch):
     assert "tempered" in (tmp_path / "outputs" / "verdict" / "report.html").read_text()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_every_way_to_extend_it_works(tmp_path, monkeypatch):
+    text = (DOCS / "extending.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    mine, own_trainer = blocks(text, "python")
+    (tmp_path / "mine.py").write_text(mine)
+    (tmp_path / "my_configs" / "experiment").mkdir(parents=True)
+    (tmp_path / "my_configs" / "experiment" / "short.yaml").write_text(blocks(text, "yaml")[0])
+    for number, line in enumerate("".join(blocks(text, "sh")).splitlines()):
+        run = train(tmp_path / str(number), *shlex.split(line)[2:])
+        assert record(run)["status"] == "finished", line
+    assert rows(tmp_path / "0", "weights/norm")
+    exec(own_trainer, names := {})
+    assert names["trainer"].callback_metrics["val/count"] == 24
+
+
+def test_the_reference_has_every_public_name():
+    text = (DOCS / "api.md").read_text()
+    for package in ("vitmask", "vitmask.attention", "vitmask.numerics", "vitmask.training"):
+        assert [name for name in importlib.import_module(package).__all__ if f"`{name}" not in text] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
@@ -58,5 +81,5 @@ def test_links_lead_somewhere(page):
 
 def test_every_config_key_is_explained():
     text = (DOCS / "configuration.md").read_text()
-    keys = [key for key in flatten(Settings().plain()) if not key.endswith(".name")]
+    keys = [key for key in flatten(Settings.parse({}).plain()) if not key.endswith(".name")]
     assert [key for key in keys if f"`{key}`" not in text] == []

@@ -1,6 +1,7 @@
 """An exception as something to print, to store in run.json, and to send to another process."""
 
 import errno
+import sys
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ _PLUMBING = ("/lightning/", "/hydra/", "/torch/nn/", "/torch/optim/", "/torch/ut
 
 @dataclass(frozen=True)
 class Failure:
+    """What went wrong, in words for the user."""
+
     message: str
     traceback: str = ""  # only for errors that vitmask did not foresee, such as one in the user's function
     non_finite: dict[str, Any] | None = None
@@ -31,7 +34,7 @@ class Failure:
                 )
         if isinstance(error, PermissionError | NotADirectoryError | FileExistsError) and error.filename:
             return cls(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
-        if type(error).__name__ == "OutOfMemoryError":
+        if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
             return cls(
                 f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps "
                 f"the batch size, or set model.grad_checkpointing=true.\n{error}"

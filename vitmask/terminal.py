@@ -52,8 +52,11 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`. A terminal gets a bar, and a log file a line now and then."""
+    if not shown:
+        yield lambda done, note="": None
+        return
     if console.is_terminal:
         title_column, note_column = (
             TextColumn(text, markup=False) for text in (title, "{task.fields[note]}")

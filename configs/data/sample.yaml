@@ -2,7 +2,6 @@
 # 6,000 training and 1,000 validation images of Fashion-MNIST, with a recipe that takes seconds.
 data:
   name: sample
-  batch_size: 120
 optim:
   lr: 2e-3
   warmup_epochs: 0.5

@@ -1,3 +1,2 @@
 # Square crops.
 name: fixed
-mask_queries: false

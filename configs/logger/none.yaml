@@ -1,1 +1,2 @@
+# The run directory alone.
 name: none

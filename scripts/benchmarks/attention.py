@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from benchmarks.measuring import DEVICE, Work, describe_machine, in_turns, peak_bytes, product_rate
 from vitmask.attention import Backend, masked_safe, reference
-from vitmask.attention.contract import Call
+from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_behind
 
 HEADS, WIDTH = 6, 64

@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measuring import describe_machine, in_turns, scratch_folder
-from vitmask.data.classes import imagenet_classes
-from vitmask.data.files import open_files
-from vitmask.data.index import cache_folder
-from vitmask.data.source import Dataset
+from vitmask.data.sources.classes import imagenet_classes
+from vitmask.data.sources.dataset import Dataset
+from vitmask.data.sources.files import open_files
+from vitmask.data.sources.index import cache_folder
 
 _IMAGES = {"train": 1_281_167, "val": 50_000}
 _WORKERS = 8

@@ -11,15 +11,16 @@ from timm.data.loader import fast_collate
 
 from benchmarks.measuring import Work, describe_machine, in_turns, scratch_folder
 from benchmarks.photos import link_dataset, photo_files
-from vitmask.data.batches import Batches
-from vitmask.data.files import open_files
-from vitmask.data.order import Order
-from vitmask.data.packing import pack
-from vitmask.data.transforms import Preprocessing, Transform
+from vitmask.data.pipeline.batches import Batches
+from vitmask.data.pipeline.order import Order
+from vitmask.data.pipeline.preprocessing import Preprocessing
+from vitmask.data.pipeline.transforms import Transform
+from vitmask.data.shards import pack
+from vitmask.data.sources.files import open_files
 from vitmask.settings import AugmentSettings, DataSettings
 
 _POLICY = "rand-m9-mstd0.5-inc1"
-_MAX_PIXELS = DataSettings().max_pixels
+_MAX_PIXELS = DataSettings.parse({}).max_pixels
 _BATCH = 50
 
 
@@ -27,7 +28,7 @@ def ours(root: Path, policy: str | None) -> Work:
     dataset = open_files(root, max_pixels=_MAX_PIXELS)
     assert dataset.train is not None
     preprocessing = Preprocessing((224, 224), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, "bicubic", 0.875)
-    augment = AugmentSettings(min_crop_area=0.08, flip=0.5, rand_augment=policy)
+    augment = AugmentSettings.parse({"min_crop_area": 0.08, "flip": 0.5, "rand_augment": policy})
     batches = Batches(dataset.train, Transform(preprocessing, augment, None), range(len(dataset.classes)))
     count, steps = len(dataset.train.labels), itertools.count()
     order = Order(seed=0, images=count, batch_size=_BATCH)

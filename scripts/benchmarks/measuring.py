@@ -13,7 +13,7 @@ from statistics import median, quantiles
 
 import torch
 
-from vitmask.attention.portable import cpu_has_bf16
+from vitmask.attention._compat import cpu_has_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Work = Callable[[], object]

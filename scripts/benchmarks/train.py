@@ -23,9 +23,9 @@ from benchmarks.photos import link_dataset, photo_files
 from benchmarks.runs import training_seconds, vitmask
 from vitmask import swap_attention
 from vitmask.attention import masked_safe
-from vitmask.attention.portable import cpu_has_bf16
-from vitmask.numerics.probes import autocast_to
-from vitmask.processes import usable_cores
+from vitmask.attention._compat import cpu_has_bf16
+from vitmask.distributed.cores import usable_cores
+from vitmask.numerics.precision import autocast_to
 from vitmask.settings import OptimSettings
 from vitmask.training.optimizer import build_optimizer
 
@@ -66,7 +66,7 @@ def one_step(rounds: int, batch: int, dtype: torch.dtype) -> dict[str, float]:
 
     safe = swap_attention(stock_model(), masked_safe)
     works = {
-        "masked_safe, fused AdamW": work(safe, build_optimizer(safe, OptimSettings())),
+        "masked_safe, fused AdamW": work(safe, build_optimizer(safe, OptimSettings.parse({}))),
         "timm": work(stock_model()),
         "timm, unfused attention": work(stock_model(fused=False)),
     }

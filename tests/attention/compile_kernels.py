@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from vitmask.attention.triton_launch import TritonKernel
+from vitmask.attention.backends.masked_safe.triton.launch import TritonKernel
 
 
 class AbsentGpu:

@@ -1,23 +1,13 @@
 """Fixtures that make `masked_safe` run one chosen kernel."""
 
 import ctypes
-from pathlib import Path
 
 import pytest
-import torch
 
-from vitmask.attention import portable, selection, tiles
-from vitmask.attention.cpu import build
-
-EMULATED = ["-I", str(Path(__file__).with_name("emulated")), "-O1"]
-OTHER_CPUS = {
-    "4 lanes": ("fma", []),
-    "16 lanes": ("fma", ["-D__AVX512F__", "-O1"]),
-    "emulated avx512_bf16": ("avx512_bf16", EMULATED),
-    "emulated amx": ("amx", EMULATED),
-}
-C_KERNELS = ["this cpu", *OTHER_CPUS]
-PORTABLE_KERNELS = ["one tile", "many tiles", "bf16 products"]
+from tests.attention.harness import in_c, qkv
+from tests.attention.kernels import C_KERNELS, OTHER_CPUS, PORTABLE_KERNELS, dtypes_of
+from vitmask.attention.backends.masked_safe import dispatch, portable, tiles
+from vitmask.attention.backends.masked_safe.cpu import build
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +23,8 @@ def other_cpus(tmp_path_factory):
 def use_c_kernel(name, request, monkeypatch):
     if name in OTHER_CPUS:
         library, own_library = request.getfixturevalue("other_cpus")[name], build.library
-        dtypes = [torch.bfloat16] if "emulated" in name else [torch.float32, torch.bfloat16, torch.float16]
-        monkeypatch.setattr(selection, "_candidates", lambda _, dtype: [name] if dtype in dtypes else [])
+        dtypes = dtypes_of(name)
+        monkeypatch.setattr(dispatch, "_candidates", lambda _, dtype: [name] if dtype in dtypes else [])
         monkeypatch.setattr(build, "library", lambda asked: library if asked == name else own_library(asked))
     return name
 
@@ -44,14 +34,27 @@ def c_kernel(request, monkeypatch):
     return use_c_kernel(request.param, request, monkeypatch)
 
 
-@pytest.fixture(params=[*PORTABLE_KERNELS, *C_KERNELS])
-def every_kernel(request, monkeypatch):
-    if request.param in C_KERNELS:
-        use_c_kernel(request.param, request, monkeypatch)
-        return
-    monkeypatch.setattr(selection, "_candidates", lambda device, dtype: [])
-    monkeypatch.setattr(portable, "cpu_has_bf16", lambda: request.param == "bf16 products")
+def use_portable_kernel(name, monkeypatch):
+    monkeypatch.setattr(dispatch, "_candidates", lambda device, dtype: [])
+    monkeypatch.setattr(portable, "cpu_has_bf16", lambda: name == "bf16 products")
     monkeypatch.setattr(portable, "_MIN_SCORES_FOR_BF16", 0)
-    if request.param == "many tiles":
+    if name == "many tiles":
         monkeypatch.setattr(tiles, "_CPU_SCORES_PER_THREAD", 1)
         monkeypatch.setattr(tiles, "_MIN_ROWS", 4)
+
+
+@pytest.fixture(params=PORTABLE_KERNELS)
+def portable_kernel(request, monkeypatch):
+    use_portable_kernel(request.param, monkeypatch)
+
+
+@pytest.fixture
+def kernel_and_dtype(request, monkeypatch):
+    """Chooses the kernel, and gives the dtype. `on_kernels` lists the pairs."""
+    name, dtype = request.param
+    if name in PORTABLE_KERNELS:
+        use_portable_kernel(name, monkeypatch)
+    else:
+        use_c_kernel(name, request, monkeypatch)
+        in_c(*(tensor.requires_grad_() for tensor in qkv(dtype=dtype)))  # which fails if it is not reached
+    return dtype

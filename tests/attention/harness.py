@@ -1,8 +1,18 @@
-"""torch's own float64 attention as the judge, independent of everything in vitmask."""
+"""torch's own float64 attention as the judge, and the inputs and runs that it judges."""
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vitmask.attention import masked_safe
+from vitmask.attention.call import Call
+from vitmask.attention.inspection import kernel_behind
+
+
+def in_c(*inputs, **options):
+    output = masked_safe(*inputs, **options)
+    assert kernel_behind(output, Call(*inputs)) not in ("portable", None)
+    return output
 
 
 def qkv(batch=(2, 3), queries=9, keys=11, width=8, value_width=None, dtype=torch.float32, spread=1.0):

@@ -11,18 +11,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.attention.harness import assert_all_close, assert_same_bits, exact, qkv, run
+from tests.attention.harness import assert_all_close, assert_same_bits, exact, in_c, qkv, run
 from vitmask import check_attention
 from vitmask.attention import masked_safe
-from vitmask.attention.contract import Call
-from vitmask.attention.cpu import build
-from vitmask.attention.inspection import kernel_behind
-
-
-def in_c(*inputs, **options):
-    output = masked_safe(*inputs, **options)
-    assert kernel_behind(output, Call(*inputs)) != "portable"
-    return output
+from vitmask.attention.backends.masked_safe.cpu import build
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)

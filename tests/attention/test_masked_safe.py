@@ -10,16 +10,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
-from vitmask.attention import kernels, masked_safe
+from tests.attention.harness import (
+    assert_all_close,
+    assert_same_bits,
+    error,
+    exact,
+    holey_mask,
+    in_c,
+    qkv,
+    run,
+)
+from tests.attention.kernels import DTYPES, on_kernels
+from vitmask.attention import masked_safe
+from vitmask.attention.backends.masked_safe import operators
 from vitmask.errors import AttentionError
 
-DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
-
-@pytest.mark.parametrize("dtype", DTYPES)
+@on_kernels(*DTYPES)
 @pytest.mark.parametrize("lowest", [False, True])
-def test_false_minus_infinity_and_the_lowest_value_all_block(every_kernel, dtype, lowest):
+def test_false_minus_infinity_and_the_lowest_value_all_block(kernel_and_dtype, lowest):
+    dtype = kernel_and_dtype
     tensors, mask = qkv((3, 2), dtype=dtype), holey_mask()
     as_float = torch.zeros(mask.shape, dtype=dtype).masked_fill(
         ~mask, torch.finfo(dtype).min if lowest else -torch.inf
@@ -27,16 +37,18 @@ def test_false_minus_infinity_and_the_lowest_value_all_block(every_kernel, dtype
     assert_same_bits(run(masked_safe, tensors, as_float), run(masked_safe, tensors, mask))
 
 
-def test_a_row_of_minus_1e9_is_an_ordinary_bias(every_kernel):
-    tensors, bias = qkv(), torch.zeros(9, 11)
+@on_kernels(*DTYPES)
+def test_a_row_of_minus_1e9_is_an_ordinary_bias(kernel_and_dtype):
+    tensors, bias = qkv(dtype=kernel_and_dtype), torch.zeros(9, 11)
     bias[4] = -1e9
-    assert_all_close(run(masked_safe, tensors, bias), exact(tensors), 1e-5)
+    tolerance = {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(kernel_and_dtype, 1e-5)
+    assert_all_close(run(masked_safe, tensors, bias), exact(tensors), tolerance)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
 @pytest.mark.parametrize("learned", [False, True])
-def test_masks_with_dead_rows_agree_with_float64(every_kernel, shape, is_causal, learned):
+def test_masks_with_dead_rows_agree_with_float64(portable_kernel, shape, is_causal, learned):
     tensors, allowed = qkv((3, 2), dtype=torch.float64), torch.rand(shape) < 0.5
     bias = torch.randn(shape, dtype=torch.float64).masked_fill(~allowed, -torch.inf).requires_grad_()
     mask = bias if learned else allowed
@@ -48,9 +60,19 @@ def test_masks_with_dead_rows_agree_with_float64(every_kernel, shape, is_causal,
     assert_all_close(run(masked_safe, tensors, mask, is_causal=is_causal), expected, 1e-11)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
+@pytest.mark.parametrize("boolean", [False, True])
+def test_so_they_do_in_the_c_kernels(c_kernel, shape, boolean):
+    dtype, tolerance = (torch.bfloat16, 2e-2) if "emulated" in c_kernel else (torch.float32, 5e-6)
+    tensors, allowed = qkv((3, 2), dtype=dtype), torch.rand(shape) < 0.5
+    mask = allowed if boolean else torch.randn(shape).masked_fill(~allowed, -torch.inf)
+    assert_all_close(run(in_c, tensors, mask), exact(tensors, mask.expand(3, 2, 9, 11)), tolerance)
+
+
+@on_kernels(*DTYPES)
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
-def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(every_kernel, dtype, junk):
+def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(kernel_and_dtype, junk):
+    dtype = kernel_and_dtype
     (query, key, value), mask = qkv((3, 2), dtype=dtype), holey_mask()
     upstream = torch.randn_like(query)
     clean = run(masked_safe, (query, key, value), mask, upstream)
@@ -62,17 +84,20 @@ def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(ever
     assert_same_bits(run(masked_safe, dirty, mask, upstream.masked_fill(dead_queries, junk)), clean)
 
 
-def test_keys_beyond_the_last_causal_query_are_dead(every_kernel):
+def test_keys_beyond_the_last_causal_query_are_dead(portable_kernel):
     tensors = qkv(queries=5)
     clean = run(masked_safe, tensors, is_causal=True)
     tensors[1][:, :, 5:] = tensors[2][:, :, 5:] = torch.nan
     assert_same_bits(run(masked_safe, tensors, is_causal=True), clean)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:3])
+@on_kernels(*DTYPES)
 @pytest.mark.parametrize("which", range(4))
-def test_a_nan_that_is_attended_to_shows(every_kernel, which, dtype):
-    tensors = [*qkv((3, 2), dtype=dtype), torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf)]
+def test_a_nan_that_is_attended_to_shows(kernel_and_dtype, which):
+    tensors = [
+        *qkv((3, 2), dtype=kernel_and_dtype),
+        torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf),
+    ]
     tensors[which][0, 0, 1, 1] = torch.nan
     output = masked_safe(*tensors)
     assert output[0, 0, 1].isnan().any()
@@ -95,10 +120,9 @@ def test_the_mask_may_change_before_backward(boolean, compiled):
     assert_same_bits(run(then_overwrite, tensors, mask), expected)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 3e18), (torch.float32, 3e18)]
-)
-def test_scores_that_fit_float32_give_finite_results(every_kernel, dtype, size):
+@on_kernels(*DTYPES)
+def test_scores_that_fit_float32_give_finite_results(kernel_and_dtype):
+    dtype, size = kernel_and_dtype, 6e4 if kernel_and_dtype == torch.float16 else 3e18
     query, _, value = qkv(width=64)
     tensors = [
         (query.sign() * size).to(dtype),
@@ -110,28 +134,29 @@ def test_scores_that_fit_float32_give_finite_results(every_kernel, dtype, size):
     assert all(result.isfinite().all() for result in run(masked_safe, [forty] * 3))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@on_kernels(*DTYPES[1:])
 @pytest.mark.parametrize("spread", [1, 4, 16])
 @pytest.mark.parametrize("padded", [False, True])
-def test_error_is_at_most_twice_the_fused_kernels(every_kernel, dtype, spread, padded):
-    tensors = qkv((2, 2), 197, 197, 64, dtype=dtype, spread=spread)
+def test_error_is_at_most_twice_the_fused_kernels(kernel_and_dtype, spread, padded):
+    tensors = qkv((2, 2), 197, 197, 64, dtype=kernel_and_dtype, spread=spread)
     mask = (torch.arange(197) < torch.tensor([150, 64])[:, None])[:, None, None] if padded else None
     ours, fused = run(masked_safe, tensors, mask), run(F.scaled_dot_product_attention, tensors, mask)
     for mine, theirs, truth in zip(ours, fused, exact(tensors, mask), strict=True):
         assert error(mine, truth) <= 2 * error(theirs, truth)
 
 
+@on_kernels(torch.bfloat16)
 @pytest.mark.parametrize("keys", [240, 255])
-def test_so_it_is_when_all_scores_are_tied(every_kernel, keys):
+def test_so_it_is_when_all_scores_are_tied(kernel_and_dtype, keys):
     query, key, value = qkv((2, 2), 8, keys, 64, dtype=torch.bfloat16)
     tensors = [query * 0, key, value]
     truth = exact(tensors)[0]
     assert error(masked_safe(*tensors), truth) <= 2 * error(F.scaled_dot_product_attention(*tensors), truth)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:3])
-def test_the_largest_values_do_not_overflow_their_sum(every_kernel, dtype):
-    query, key, value = qkv(dtype=dtype)
+@on_kernels(*DTYPES[1:3])
+def test_the_largest_values_do_not_overflow_their_sum(kernel_and_dtype):
+    query, key, value = qkv(dtype=kernel_and_dtype)
     assert masked_safe(query, key, torch.full_like(value, 3e38)).isfinite().all()
 
 
@@ -161,7 +186,7 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
 def test_memory_is_linear_and_sdpa_is_never_called(options, monkeypatch):
     for name in ("forward", "backward"):  # a dispatch mode would otherwise see one opaque operator
-        monkeypatch.setattr(kernels, name, getattr(kernels, f"_{name}"))
+        monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
     largest = []
     for length in (1024, 4096):
         mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)
@@ -173,12 +198,13 @@ def test_memory_is_linear_and_sdpa_is_never_called(options, monkeypatch):
     assert largest[1] < 4096 * 4096 / 4
 
 
-def test_same_inputs_same_bits(every_kernel):
-    tensors, mask = qkv((3, 2)), holey_mask()
+@on_kernels(*DTYPES)
+def test_same_inputs_same_bits(kernel_and_dtype):
+    tensors, mask = qkv((3, 2), dtype=kernel_and_dtype), holey_mask()
     assert_same_bits(run(masked_safe, tensors, mask), run(masked_safe, tensors, mask))
 
 
-def test_backward_drops_the_weights_that_forward_dropped(every_kernel):
+def test_backward_drops_the_weights_that_forward_dropped(portable_kernel):
     def seeded(*tensors):
         torch.manual_seed(3)
         return masked_safe(*tensors, dropout_p=0.4)

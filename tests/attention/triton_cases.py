@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
-from vitmask.attention import masked_safe, selection, triton_launch
-from vitmask.attention.contract import Call
+from vitmask.attention import masked_safe
+from vitmask.attention.backends.masked_safe import dispatch
+from vitmask.attention.backends.masked_safe.triton import launch
+from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_behind
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -137,13 +139,11 @@ def test_other_calls_take_the_portable_kernel():
 
 
 def test_a_kernel_that_fails_its_trial_is_replaced_loudly(monkeypatch, caplog):
-    backward = triton_launch.TritonKernel.backward
-    monkeypatch.setattr(
-        triton_launch.TritonKernel, "backward", lambda *args: [1.01 * g for g in backward(*args)]
-    )
-    selection._passes_trial.cache_clear()
+    backward = launch.TritonKernel.backward
+    monkeypatch.setattr(launch.TritonKernel, "backward", lambda *args: [1.01 * g for g in backward(*args)])
+    dispatch._passes_trial.cache_clear()
     tensors = qkv()
     assert kernel_of(*tensors) == "portable"
     assert "differs from the portable one" in caplog.text
     assert_all_close(on_device(masked_safe, tensors), exact(tensors), 1e-5)
-    selection._passes_trial.cache_clear()
+    dispatch._passes_trial.cache_clear()

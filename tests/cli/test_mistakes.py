@@ -4,9 +4,11 @@ import sys
 import pytest
 
 from tests.commands import custom
-from vitmask.cli.composing import compose
+from vitmask.cli.compose import compose
 from vitmask.cli.main import main
 from vitmask.settings import Settings
+from vitmask.settings.base import Section
+from vitmask.settings.keys import DEFAULTS
 
 SABOTEURS = "tests/training/saboteurs.py"
 
@@ -45,6 +47,24 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train optim.name=adahessian", "attention=reference"),
         ("train augment.rand_augment=rand-x3", "rand-m9"),
         ("train model.weights=missing.pt", "no file missing.pt"),
+        ("train trainer.strategy=fsdp", "whole model on every rank"),
+        ("train trainer.gradient_clip_val=1", "Set optim.clip_norm"),
+        ("train trainer.max_time=5", "trainer.max_time=5 is not valid"),
+        ("train trainer.val_check_interval=1.5", "is not valid"),
+        ("train data.batchsize=3", "Did you mean data.batch_size"),
+        ("train data.val_split=test", "data=folder"),
+        ("train callbacks.early_stopping.patience=1", "Add callbacks=early_stopping"),
+        ("train callbacks._target_=a.B", "callbacks.NAME._target_"),
+        ("train callbacks.a._target_=collections.Counter", "Derive it from lightning.Callback"),
+        ("train callbacks.a._target_=lightning.pytorch.callbacks.BatchSizeFinder", "cannot be honoured"),
+        ("train logger._target_=nowhere.py:Mine", "no file"),
+        ("train logger=csv logger.prefix=a", "go under logger.NAME"),
+        ("train model._target_=builtins.dict", "torch.nn.Module"),
+        ("train data._target_=builtins.dict", "Return two Datasets"),
+        ("train checkpoint.monitor=val/acc", "val/top1"),
+        ("train --config-dir nowhere", "no folder"),
+        ("train from_run=.", "has no run.json"),
+        ("export . out", "has no run.json"),
         ("eval", "Set model.weights"),
         ("check attention=nope", "The choices are"),
         ("resume .", "has no run.json"),
@@ -101,10 +121,11 @@ def test_paths_reach_the_config_as_typed(text):
     assert compose([f"data.root=/{text}", f"logger.group={text}"])["data"]["root"] == f"/{text}"
 
 
-def test_the_yaml_files_list_every_key():
-    config = compose(["attention=custom", "input=native"])
-    for section, values in Settings().plain().items():
-        assert section == "seed" or set(values) <= set(config[section])
+def test_every_default_stands_in_the_yaml_file_and_only_there():
+    settings = Settings.parse({})
+    assert settings.plain() == DEFAULTS
+    sections = [settings, *(value for _, value in settings if isinstance(value, Section))]
+    assert all(field.is_required() for section in sections for field in type(section).model_fields.values())
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,13 @@ def test_a_run_that_went_non_finite_is_the_verdict(tmp_path):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("real"), "seed=3", "attention=reference", "logger.group=it's $(x)")
+    return train(
+        tmp_path_factory.mktemp("real"),
+        "seed=3",
+        "attention=reference",
+        "logger.group=it's $(x)",
+        "trainer.limit_val_batches=1.0",
+    )
 
 
 @pytest.fixture

@@ -7,19 +7,27 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import Pad, RandomResizedCrop
 
 from tests import datasets
-from vitmask.data.batches import Batches
-from vitmask.data.files import open_files
-from vitmask.data.order import Order
-from vitmask.data.sample import open_sample
-from vitmask.data.transforms import Patching, Preprocessing, Transform
+from vitmask.data.pipeline.batches import Batches
+from vitmask.data.pipeline.order import Order
+from vitmask.data.pipeline.preprocessing import Preprocessing
+from vitmask.data.pipeline.transforms import Patching, Transform
+from vitmask.data.sources.files import open_files
+from vitmask.data.sources.sample import open_sample
 from vitmask.settings import AugmentSettings
 
 PREPROCESSING = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3, "bicubic", 0.875)
-EVERYTHING = AugmentSettings(
-    min_crop_area=0.08, flip=0.5, rand_augment="rand-m9-mstd0.5-inc1", erase=0.5, mixup=0.8, cutmix=1.0
+EVERYTHING = AugmentSettings.parse(
+    {
+        "min_crop_area": 0.08,
+        "flip": 0.5,
+        "rand_augment": "rand-m9-mstd0.5-inc1",
+        "erase": 0.5,
+        "mixup": 0.8,
+        "cutmix": 1.0,
+    }
 )
 PATCHINGS = [None, Patching(4, 64)]
 
@@ -67,7 +75,9 @@ def test_slices_of_a_step_add_up_to_the_whole(split, patching, step):
 @pytest.mark.parametrize("patching", PATCHINGS)
 @pytest.mark.parametrize("kind", ["mixup", "cutmix"])
 def test_a_label_is_shared_as_the_pixels_are(split, patching, kind):
-    batches = Batches(split, Transform(PREPROCESSING, AugmentSettings(**{kind: 1.0}), patching), range(3))
+    batches = Batches(
+        split, Transform(PREPROCESSING, AugmentSettings.parse(dict(**{kind: 1.0})), patching), range(3)
+    )
     shares = []
     for step in range(5):
         batch = batches.for_training(Order(24, 2, 0), step, range(2))
@@ -81,7 +91,7 @@ def test_a_label_is_shared_as_the_pixels_are(split, patching, kind):
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (100, 90)])
 def test_evaluation_matches_timm(size):
     image = datasets.picture(0, size)
-    ours = Transform(replace(PREPROCESSING, size=(224, 224)), AugmentSettings(), None).for_evaluation(
+    ours = Transform(replace(PREPROCESSING, size=(224, 224)), AugmentSettings.parse({}), None).for_evaluation(
         np.array(image)
     )
     theirs = timm.data.create_transform(224, interpolation="bicubic", crop_pct=0.875, use_prefetcher=True)(
@@ -92,7 +102,7 @@ def test_evaluation_matches_timm(size):
 
 def test_random_crops_are_distributed_as_torchvisions(monkeypatch):
     transform, image = (
-        Transform(PREPROCESSING, AugmentSettings(min_crop_area=0.08), None),
+        Transform(PREPROCESSING, AugmentSettings.parse({"min_crop_area": 0.08}), None),
         np.zeros((375, 500, 3), np.uint8),
     )
     monkeypatch.setattr(transform, "_resize", lambda image, size: image)
@@ -131,6 +141,15 @@ def test_the_sample_is_balanced_and_native_batches_have_real_padding():
     assert np.bincount(sample.train.labels).tolist() == [600] * 10
     assert np.bincount(sample.val.labels).tolist() == [100] * 10
     batch = Batches(
-        sample.val, Transform(PREPROCESSING, AugmentSettings(), Patching(4, 49)), range(10)
+        sample.val, Transform(PREPROCESSING, AugmentSettings.parse({}), Patching(4, 49)), range(10)
     ).for_evaluation(range(1000))
     assert 0.2 < 1 - batch.valid.float().mean() < 0.4
+
+
+def test_pad_and_crop_gives_the_crops_of_torchvisions_padding():
+    image = np.array(datasets.picture(0, (32, 32)))
+    preprocessing = replace(PREPROCESSING, crop_pct=1.0)
+    transform = Transform(preprocessing, AugmentSettings.parse({"pad": 2}), None)
+    padded = np.array(Pad(2)(datasets.picture(0, (32, 32))))
+    crops = {padded[top : top + 32, left : left + 32].tobytes() for top in range(5) for left in range(5)}
+    assert {transform.for_training(image, seed).tobytes() for seed in range(300)} == crops

@@ -7,10 +7,10 @@ import pytest
 from tests import datasets
 from tests.commands import record, rows, train
 from tests.datasets import WNIDS, expected, labelled, write
-from vitmask.data import layouts
-from vitmask.data.classes import head_indices
-from vitmask.data.files import open_files
-from vitmask.data.index import cache_folder
+from vitmask.data.sources import layouts
+from vitmask.data.sources.classes import head_indices
+from vitmask.data.sources.files import open_files
+from vitmask.data.sources.index import cache_folder
 from vitmask.errors import DataError
 
 

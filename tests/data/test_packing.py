@@ -10,7 +10,7 @@ from tests import datasets
 from tests.commands import Background, rows, train, wait_until
 from tests.datasets import expected, labelled
 from vitmask.cli.main import main
-from vitmask.data.files import open_files
+from vitmask.data.sources.files import open_files
 from vitmask.errors import DataError
 
 

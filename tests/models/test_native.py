@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from vitmask import swap_attention
 from vitmask.attention import masked_safe, reference, sdpa
-from vitmask.models.building import build_model
+from vitmask.models.build import build_model
 from vitmask.models.native import native_input
 from vitmask.settings import ModelSettings
 
@@ -27,7 +27,9 @@ def padded(images, length, junk):
     [(sdpa, False), (reference, False), (masked_safe, False), (masked_safe, True)],
 )
 def test_logits_ignore_batch_mates_and_padding(backend, mask_queries, pooling):
-    model = swap_attention(build_model(ModelSettings(depth=2, **pooling), 10, native=True), backend).eval()
+    model = swap_attention(
+        build_model(ModelSettings.parse(dict(depth=2, **pooling)), 10, native=True), backend
+    ).eval()
     options = {"prefix_tokens": model.num_prefix_tokens, "mask_queries": mask_queries}
     images = [torch.randn(*grid, 48) for grid in [(3, 5), (7, 7), (1, 1)]]
     alone = torch.cat(

@@ -7,19 +7,25 @@ import torch
 
 from tests import datasets
 from tests.commands import losses, train
-from vitmask.cli.composing import compose
-from vitmask.cli.overrides import CONFIGS, GROUPS
-from vitmask.models.building import build_model
+from vitmask.cli.compose import compose
+from vitmask.cli.overrides import GROUPS
+from vitmask.models.build import build_model
 from vitmask.settings import Settings
-from vitmask.training.optimizer import build_optimizer
-from vitmask.training.plan import Plan
+from vitmask.settings.keys import CONFIGS
+from vitmask.training.optimizer import WarmupCosine, build_optimizer
+from vitmask.training.schedule import Schedule
 
 IMAGENET = 1_281_167
-RECIPES = [name for name in GROUPS["experiment"] if name != "bf16_question"]
+RECIPES = [name for name in GROUPS["experiment"] if name not in ("bf16_question", "cifar10")]
 
 
 def recipe(name, *overrides):
     return Settings.parse(compose([f"experiment={name}", "data.root=.", *overrides]))
+
+
+def rate_of(settings):
+    schedule = Schedule.of(settings, IMAGENET)
+    return WarmupCosine(settings.optim.lr, settings.optim.min_lr, schedule.warmup_steps, schedule.steps)
 
 
 @pytest.mark.parametrize(
@@ -40,9 +46,9 @@ def test_parameter_counts(name, overrides, count):
 
 
 def test_the_plain_vits_schedule():
-    plan = Plan.of(recipe("vit_s16"), IMAGENET)
-    assert (plan.steps, plan.warmup) == (112_603, 10_000)
-    rates = [plan.lr_after(step) for step in (4_999, 10_000, 61_301, 112_602)]
+    rate = rate_of(recipe("vit_s16"))
+    assert (rate.steps, rate.warmup_steps) == (112_603, 10_000)
+    rates = [rate.after(step) for step in (4_999, 10_000, 61_301, 112_602)]
     assert rates == pytest.approx([5e-4, 1e-3, 5e-4, 0], abs=1e-8)
 
 
@@ -51,14 +57,14 @@ def test_deits_schedule_and_regularisation(size):
     from timm.scheduler import CosineLRScheduler
 
     settings = recipe(f"deit_{size}")
-    plan = Plan.of(settings, IMAGENET)
-    assert (plan.steps, plan.warmup) == (round(300 * IMAGENET / 1024), round(5 * IMAGENET / 1024))
+    rate = rate_of(settings)
+    assert (rate.steps, rate.warmup_steps) == (round(300 * IMAGENET / 1024), round(5 * IMAGENET / 1024))
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
     timms = CosineLRScheduler(
-        optimizer, plan.steps - plan.warmup, 1e-5, warmup_t=plan.warmup, warmup_prefix=True
+        optimizer, rate.steps - rate.warmup_steps, 1e-5, warmup_t=rate.warmup_steps, warmup_prefix=True
     )
-    for step in range(100, plan.steps, 5000):
-        assert plan.lr_after(step) == pytest.approx(timms._get_lr(step)[0], abs=2e-7)
+    for step in range(100, rate.steps, 5000):
+        assert rate.after(step) == pytest.approx(timms._get_lr(step)[0], abs=2e-7)
     augment = settings.augment
     assert (augment.mixup, augment.cutmix, augment.erase, augment.repeats, augment.label_smoothing) == (
         0.8,
@@ -110,7 +116,7 @@ def test_every_recipe_takes_steps_and_states_its_standing(name, tmp_path, capfd)
         f"data.root={datasets.folders(tmp_path / 'data')}",
         "data.batch_size=4",
     ]
-    overrides += ["model.img_size=32", "model.depth=1"]
+    overrides += ["model.img_size=32", "model.depth=1", "optim.warmup_steps=4"]
     if name == "finetune":
         torch.save(build_model(recipe(name, *overrides[-2:]).model, 7).state_dict(), tmp_path / "w.pt")
         overrides.append(f"model.weights={tmp_path / 'w.pt'}")
@@ -120,3 +126,11 @@ def test_every_recipe_takes_steps_and_states_its_standing(name, tmp_path, capfd)
     assert "Warning" not in capfd.readouterr().err  # such as one about the zero head's first gradients
     header = (CONFIGS / "experiment" / f"{name}.yaml").read_text()
     assert all(part in header for part in ("Source:", "Published:", "Deviations:", "We have not reproduced"))
+
+
+def test_the_cifar10_recipe_runs_on_train_and_test_folders(tmp_path, capfd):
+    (datasets.folders(tmp_path / "data") / "val").rename(tmp_path / "data" / "test")
+    run = train(tmp_path / "run", "experiment=cifar10", f"data.root={tmp_path / 'data'}")
+    assert "validating on test" in capfd.readouterr().out
+    assert losses(run)[0] == pytest.approx(math.log(3))  # the head starts at zero
+    assert "Measured: " in (CONFIGS / "experiment" / "cifar10.yaml").read_text()

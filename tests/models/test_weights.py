@@ -12,7 +12,7 @@ from tests import datasets
 from tests.commands import ROOT, checkpoint, record, rows, train
 from vitmask.cli.main import main
 from vitmask.errors import WeightsError
-from vitmask.models.building import build_model
+from vitmask.models.build import build_model
 from vitmask.models.weights import read_weights
 from vitmask.settings import ModelSettings
 
@@ -80,7 +80,13 @@ def test_weights_in_timms_hub_format_predict_as_in_timm(tmp_path, val_only):
 
 @pytest.mark.parametrize("shape", ["fixed", "native"])
 def test_a_checkpoint_scores_as_it_did_in_training(shape, tmp_path):
-    run = train(tmp_path / "run", f"input={shape}", "optim.ema_decay=0.5", "model.num_heads=2")
+    run = train(
+        tmp_path / "run",
+        f"input={shape}",
+        "optim.ema_decay=0.5",
+        "model.num_heads=2",
+        "trainer.limit_val_batches=1.0",
+    )
     final, before = rows(run, "val/top1")[-1], record(run)
     found = evaluate(tmp_path / "out", run, f"input={shape}", "attention=masked_safe", "trainer.devices=2")
     assert [row["file"] for row in found] == [f"val/{index:05d}" for index in range(1000)]
@@ -106,7 +112,7 @@ def test_a_checkpoint_scores_as_it_did_in_training(shape, tmp_path):
     ],
 )
 def test_weights_that_do_not_fit_are_an_error(change, message, tmp_path, capfd):
-    change(state := build_model(ModelSettings(), 10).state_dict())
+    change(state := build_model(ModelSettings.parse({}), 10).state_dict())
     torch.save({"model": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "w.pth")
     evaluate(tmp_path / "out", tmp_path / "w.pth", expect=1)
     assert message in capfd.readouterr().err
@@ -148,10 +154,10 @@ def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
 
 
 def test_square_weights_give_the_same_logits_on_native_input(tmp_path):
-    from vitmask.models.loading import load_weights
+    from vitmask.models.state_dict import load_weights
     from vitmask.models.weights import Weights
 
-    settings = ModelSettings(name="vit_tiny_patch16_224", **TINY)
+    settings = ModelSettings.parse(dict(name="vit_tiny_patch16_224", **TINY))
     square, native = build_model(settings, 5), build_model(settings, 5, native=True)
     load_weights(native, Weights("square", square.state_dict()))
     images = torch.randn(2, 3, 32, 32)

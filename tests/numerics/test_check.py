@@ -181,7 +181,7 @@ def test_nonsense_is_reported_not_raised(function, message):
 def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(switch):
     program = f"""
 import torch
-from vitmask.numerics.oracle import isolated
+from vitmask.numerics.precision import isolated
 matmul = torch.backends.cuda.matmul
 {switch}
 with isolated(torch.device("cpu")):

@@ -6,7 +6,8 @@ import pytest
 
 from tests import datasets
 from tests.commands import QUICK, ROOT, assert_same_run, custom, losses, record, rows, train
-from vitmask.training.hardware import Seat, find_launcher
+from vitmask.distributed.devices import RankAddress
+from vitmask.training.cluster import find_launcher
 
 SABOTEUR = [*custom("tests/training/saboteurs.py", "at_step"), "probes.enabled=false"]
 
@@ -50,7 +51,7 @@ def test_every_validation_image_counts_once(images, tmp_path):
 def test_gradients_are_exchanged_once_a_step(tmp_path, monkeypatch):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    from vitmask.training.trainer import DDPStrategy
+    from vitmask.training.ddp import DDPStrategy
 
     def counted(state, bucket):
         with (tmp_path / "exchanges").open("a") as file:
@@ -86,7 +87,7 @@ def test_a_failure_on_one_rank_ends_the_job_with_the_real_error(rank, action, er
 
 def test_spawned_ranks_as_on_a_gpu_give_the_same_bits(tmp_path, monkeypatch):
     forked = train(tmp_path / "forked", "trainer.devices=2", "data.workers=1")
-    monkeypatch.setattr("vitmask.cli.launching.start_method", lambda: "spawn")
+    monkeypatch.setattr("vitmask.cli.launch.start_method", lambda: "spawn")
     assert_same_run(train(tmp_path / "spawned", "trainer.devices=2", "data.workers=1"), forked)
 
 
@@ -147,4 +148,8 @@ def test_srun_gives_each_task_its_seat_and_a_batch_script_gives_none(monkeypatch
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     launcher = find_launcher()
-    assert (launcher.seat, launcher.world, launcher.per_node) == (Seat(5, 1, "tcp://node03:16234"), 8, 4)
+    assert (launcher.address, launcher.world, launcher.per_node) == (
+        RankAddress(5, 1, "tcp://node03:16234"),
+        8,
+        4,
+    )

@@ -28,6 +28,7 @@ EVERYTHING = [
     "model.drop_path_rate=0.1",
     "augment=standard",
     "optim.ema_decay=0.9",
+    "optim.warmup_steps=30",
 ]
 EVERYTHING += [
     "data.workers=1",
@@ -103,13 +104,13 @@ def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path)
 
 @pytest.mark.parametrize("step", [25, 40])
 def test_a_validation_that_was_cut_short_is_run(step, unbroken, tmp_path, monkeypatch):
-    from vitmask.training.module import ViTModule
+    from vitmask.training.module import ViTClassifier
 
     with monkeypatch.context() as patch:
         patch.setattr(
-            ViTModule,
+            ViTClassifier,
             "on_validation_model_zero_grad",
-            lambda self: self.step == step and signal.raise_signal(signal.SIGTERM),
+            lambda self: self.global_step == step and signal.raise_signal(signal.SIGTERM),
         )
         train(tmp_path, *EVERYTHING, expect=143)
     assert (rows(tmp_path)[-1]["step"], "val/loss" in rows(tmp_path)[-1]) == (step, False)

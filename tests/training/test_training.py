@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from tests import datasets
 from tests.commands import assert_same_run, checkpoint, custom, losses, record, rows, train
 from vitmask.cli.main import main
-from vitmask.data.order import Order, derive_seed
-from vitmask.data.sample import open_sample
-from vitmask.models.building import build_model
+from vitmask.data.pipeline.order import Order, derive_seed
+from vitmask.data.sources.sample import open_sample
+from vitmask.models.build import build_model
 from vitmask.settings import ModelSettings
 
 BACKENDS = ["sdpa", "reference", "masked_safe"]
@@ -44,7 +44,7 @@ def test_the_default_run_learns(overrides, top1, tmp_path, capfd):
 def test_it_trains_as_a_bare_torch_loop_does(tmp_path):
     run = train(tmp_path, "trainer.max_steps=6", "optim.warmup_steps=2", "optim.clip_norm=0.5")
     torch.manual_seed(derive_seed(0, "weights"))
-    model, split = build_model(ModelSettings(depth=2), 10), open_sample().train
+    model, split = build_model(ModelSettings.parse({"depth": 2}), 10), open_sample().train
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.05)
     for step, row in enumerate(rows(run, "train/loss")):
         indices = Order(6000, 12, 0).at(step)
@@ -206,6 +206,7 @@ def test_idle_parameters_get_one_warning(devices, tmp_path, capfd):
         tmp_path,
         *custom("tests/training/saboteurs.py", "ignores_everything"),
         "trainer.max_steps=25",
+        "optim.warmup_steps=25",
         f"trainer.devices={devices}",
     )
     missing, zero = capfd.readouterr().err.splitlines()

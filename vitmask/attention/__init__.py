@@ -1,11 +1,12 @@
 """Attention backends, each called like torch's SDPA, and the means to put one into a model."""
 
-from vitmask.attention.contract import Backend
-from vitmask.attention.fused import sdpa
-from vitmask.attention.routing import attention_sites, swap_attention
-from vitmask.attention.safe import masked_safe
+from vitmask.attention import _moved  # noqa: F401
+from vitmask.attention.backends.masked_safe.function import masked_safe
+from vitmask.attention.backends.reference import reference
+from vitmask.attention.backends.sdpa import sdpa
+from vitmask.attention.call import Backend
 from vitmask.attention.softmax import masked_softmax
-from vitmask.attention.textbook import reference
+from vitmask.attention.swap import attention_sites, swap_attention
 
 __all__ = [
     "Backend",

@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor
 
-from vitmask.attention.contract import Call
+from vitmask.attention.call import Call
 
 _FUSED = re.compile(r"ScaledDotProduct(Flash|Efficient|Cudnn)Attention(ForCpu)?")
 

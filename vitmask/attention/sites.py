@@ -90,7 +90,7 @@ def _referents(function: FunctionType, names: set[str], module: nn.Module) -> It
     in_scope += closure.values()
     yield from in_scope
     namespaces: list[Mapping[str, object]] = [vars(item) for item in in_scope if isinstance(item, ModuleType)]
-    namespaces += [module._modules, *(vars(base) for base in type(module).__mro__)]
+    namespaces += [dict(module.named_children()), *(vars(base) for base in type(module).__mro__)]
     for namespace in namespaces:
         yield from (namespace[name] for name in names if name in namespace)
     for owner in (module, *module.children()):

@@ -9,9 +9,13 @@ from vitmask.attention.masks import allowed_by, require_mask_dtype
 def masked_softmax(scores: Tensor, mask: Tensor | None, dim: int = -1) -> Tensor:
     """Softmax along `dim` over the entries that `mask` allows.
 
-    The mask broadcasts against `scores` and reads as an attention mask: True allows, and a float is added.
     Blocked entries get exactly zero weight and gradient, whatever they hold, and so does a fully blocked
     row. The mask may be changed in place before the backward pass. Derivatives of any order work.
+
+    Args:
+        scores: The logits.
+        mask: Broadcasts against `scores`. True allows an entry, and a float is added to it.
+        dim: The axis along which the result sums to 1.
     """
     if mask is None:
         return scores.softmax(dim)

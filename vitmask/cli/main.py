@@ -9,9 +9,11 @@ from pathlib import Path
 from types import ModuleType
 
 import vitmask
+from vitmask.comparison import DEFAULT_MARGIN
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
-from vitmask.settings import DataSettings
+from vitmask.settings.keys import DEFAULTS
+from vitmask.targets import forget_files
 from vitmask.terminal import report
 
 # These take Hydra overrides, and have help texts of their own.
@@ -26,10 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that attention.fn=module.name finds a file here, as with python -m
+    forget_files()
     try:
         if arguments and arguments[0] in _OVERRIDE_COMMANDS:
             return _command(arguments[0]).run(arguments[1:])
-        options = vars(_parser().parse_args(arguments))
+        parser = _parser()
+        known, rest = parser.parse_known_args(arguments)
+        options = vars(known)
+        if rest and "overrides" not in options:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        options.get("overrides", []).extend(rest)  # argparse leaves those that follow an option
         return _command(options.pop("command")).run(**options)
     except Interrupted as stop:
         return stop.exit_code
@@ -60,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     resume = command("resume", "continue a stopped run from its stored config")
     resume.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as trainer.devices=4")
+    resume.add_argument("--config-dir", metavar="DIR", help="where a logger= or callbacks= of your own is")
+
+    export = command("export", "write a run's weights as a folder that plain timm loads")
+    export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
+    export.add_argument("target", type=Path, metavar="DST")
+    export.add_argument("--ema", action="store_true", help="export the averaged weights")
 
     compare = command("compare", "give a verdict and a report from runs or sweeps")
     compare.add_argument("dirs", type=Path, nargs="+", metavar="DIR")
@@ -70,8 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--margin",
         type=_positive(float),
-        default=0.5,
-        help="top-1 points that count as no difference (default: 0.5)",
+        default=DEFAULT_MARGIN,
+        help="top-1 points that count as no difference (default: %(default)s)",
     )
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 
@@ -80,10 +94,12 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("target", type=Path, metavar="DST")
     pack.add_argument("--short-side", type=_positive(int), metavar="N", help="shrink larger images to this")
     pack.add_argument(
-        "--shard-size", type=_positive(int), default=1250, metavar="N", help="images (default: 1250)"
+        "--shard-size", type=_positive(int), default=1250, metavar="N", help="images (default: %(default)s)"
     )
     pack.add_argument("--workers", type=_positive(int), metavar="N", help="default: one per core")
-    pack.add_argument("--max-pixels", type=_positive(int), default=DataSettings().max_pixels, metavar="N")
+    pack.add_argument(
+        "--max-pixels", type=_positive(int), default=DEFAULTS["data"]["max_pixels"], metavar="N"
+    )
 
     dashboard = command("dashboard", "create the W&B workspace for comparing backends")
     dashboard.add_argument("--project", help="default: WANDB_PROJECT, or vitmask")

@@ -10,15 +10,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from vitmask.cli.overrides import key_of
-from vitmask.settings import AttentionSettings
+from vitmask.runs.commands import key_of
+from vitmask.settings import backend_title
 
 _MAX_NAME = 120
 _SWEPT = "VITMASK_SWEPT_KEYS"
 
 
 class SweepWatcher(Callback):
-    """Hydra builds this from configs/train.yaml. It is the one way to learn where a sweep went."""
+    """A Hydra callback that notes where a sweep goes and what it varies. Hydra tells that in no other way."""
 
     directories: ClassVar[list[Path]] = []
 
@@ -38,7 +38,7 @@ def remove_if_no_job_ran(directory: Path) -> None:
 
 
 def run_name(*, _root_: DictConfig) -> str:
-    return _safe(f"{backend_title(_root_)}-seed{_root_.seed}")
+    return _safe(f"{title_of(_root_)}-seed{_root_.seed}")
 
 
 def job_name(*, _root_: DictConfig) -> str:
@@ -49,13 +49,13 @@ def job_name(*, _root_: DictConfig) -> str:
         parts = [
             part for part in parts if not part.startswith("attention.") or key_of(part) == "attention.fn"
         ]
-    return _safe("_".join([f"{backend_title(_root_)}-seed{_root_.seed}", *parts]))
+    return _safe("_".join([f"{title_of(_root_)}-seed{_root_.seed}", *parts]))
 
 
-def backend_title(config: DictConfig) -> str:
-    """From the config as it stands: a mistake in it is reported later, with its remedy."""
+def title_of(config: DictConfig) -> str:
+    """The backend's title, from the config as it stands. A mistake in it is reported later."""
     attention: Any = OmegaConf.to_container(config.attention, resolve=True)
-    return AttentionSettings.model_construct(**attention).title
+    return backend_title(attention)
 
 
 def _safe(name: str) -> str:

@@ -1,1 +1,3 @@
-"""Two verdicts on each backend, from run directories alone: the same computation, and as good a result?"""
+"""Verdicts, statistics and reports, from run directories alone."""
+
+DEFAULT_MARGIN = 0.5  # top-1 points that count as no difference

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
-from vitmask.comparison.loading import Run
 from vitmask.comparison.numerics import DTYPE_NAMES
+from vitmask.comparison.runs import Run
 from vitmask.comparison.verdicts import Verdict
 from vitmask.terminal import printable
 

@@ -5,13 +5,15 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 
-from vitmask.comparison.loading import Omission, Run
+from vitmask.comparison.runs import Omission, Run
 from vitmask.errors import RunError
-from vitmask.runs.recipe import differing_keys
+from vitmask.settings.keys import differing_keys
 
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that differ only in attention and seed."""
+
     title: str  # the settings that set it apart; empty if it is the only group
     runs: dict[str, list[Run]]  # by backend, the baseline first; one run for each seed
 
@@ -28,6 +30,12 @@ def group_runs(runs: list[Run], baseline: str | None) -> tuple[str, list[Group],
     names = _backend_names(runs)
     baseline = _choose_baseline(list(dict.fromkeys(names.values())), baseline)
     settings = {run: run.setting() for run in runs}
+    # Most callbacks only watch. They count as a setting where nothing else tells two runs apart.
+    callbacks = defaultdict(list)
+    for run in runs:
+        callbacks[names[run], run.seed, repr(sorted(settings[run].items()))].append(run.callbacks())
+    if any(differing_keys(*alike) for alike in callbacks.values()):
+        settings = {run: setting | run.callbacks() for run, setting in settings.items()}
     keys = differing_keys(*settings.values())
     by_title: dict[str, dict[str, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
     omissions = [run.omission() for run in runs if not run.finished]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vitmask.comparison.loading import Run
+from vitmask.comparison.runs import Run
 
 DTYPE_NAMES = {"32": "float32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 

@@ -14,6 +14,8 @@ from vitmask.comparison import figures, tables
 from vitmask.comparison.grouping import Group
 from vitmask.comparison.numerics import DTYPE_NAMES
 from vitmask.comparison.verdicts import Comparison
+from vitmask.runs.commands import as_one_value, key_of
+from vitmask.runs.directory import model_title
 from vitmask.runs.logs import strict
 from vitmask.terminal import printable
 
@@ -51,10 +53,11 @@ def _as_uri(plot: figures.Plot) -> str:
 def _describe(group: Group) -> str:
     record = next(iter(group.runs.values()))[0].record
     config, devices = record["config"], record["devices"]
-    data = Path(config["data"]["root"]).name if config["data"]["root"] else "the Fashion-MNIST sample"
+    source = config["data"].get("_target_") or config["data"]["root"]
+    data = Path(source).name if source else "the Fashion-MNIST sample"
     hardware = devices["name"] if devices["type"] == "cuda" else f"CPU ({devices['name']})"
     return (
-        f"{record['model']['name']} on {data}, {record['steps']:,} steps of "
+        f"{model_title(record)} on {data}, {record['steps']:,} steps of "
         f"{config['data']['batch_size']:,} images in {DTYPE_NAMES[record['precision']]}; "
         f"{devices['per_node'] * devices['nodes']} x {hardware}, torch {record['versions']['torch']}"
     )
@@ -65,7 +68,9 @@ def _commands(comparison: Comparison) -> list[str]:
     seeds = defaultdict(list)
     for run in (run for verdict in comparison.verdicts for run in verdict.runs):
         settings = tuple(
-            part for part in run.record["command"][2:] if not part.lstrip("+").startswith(("seed=", "hydra."))
+            as_one_value(part)
+            for part in run.record["command"][2:]
+            if key_of(part) not in ("seed", "hydra.mode", "hydra.run.dir", "hydra.sweep.dir")
         )
         seeds[settings].append(str(run.seed))
     lines = [

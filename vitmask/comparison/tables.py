@@ -4,7 +4,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from vitmask.comparison.outcome import ERROR_RATE, Difference
+from vitmask.comparison.statistics import ERROR_RATE, Difference
 from vitmask.comparison.verdicts import Comparison, Verdict
 from vitmask.terminal import console, printable, say
 

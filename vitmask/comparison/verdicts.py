@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from vitmask.comparison import DEFAULT_MARGIN
 from vitmask.comparison.grouping import Group, group_runs
-from vitmask.comparison.loading import Omission, Run, load_runs
 from vitmask.comparison.numerics import Numerics, judge_numerics
-from vitmask.comparison.outcome import ERROR_RATE, MAX_SEEDS, Difference, Outcome, interval, judge_outcome
+from vitmask.comparison.runs import Omission, Run, load_runs
+from vitmask.comparison.statistics import ERROR_RATE, MAX_SEEDS, Difference, Outcome, interval, judge_outcome
 from vitmask.errors import RunError
-from vitmask.runs.recipe import differing_keys, flatten
+from vitmask.settings.keys import differing_keys, flatten
+from vitmask.terminal import some_of
 
 FORMAT = 1
 _CIRCUMSTANCES = ("devices.", "versions.", "config.trainer.compile", "config.trainer.accumulate")
@@ -21,7 +23,7 @@ _CIRCUMSTANCES = ("devices.", "versions.", "config.trainer.compile", "config.tra
 
 @dataclass(frozen=True)
 class Verdict:
-    """On one backend in one group."""
+    """The findings on one backend in one group."""
 
     backend: str
     group: Group
@@ -64,6 +66,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Every backend's verdict, and the runs that had no part in one."""
+
     baseline: str
     margin: float
     groups: list[Group]
@@ -126,7 +130,7 @@ class Comparison:
         }
 
 
-def compare(folders: list[Path], baseline: str | None = None, margin: float = 0.5) -> Comparison:
+def compare(folders: list[Path], baseline: str | None = None, margin: float = DEFAULT_MARGIN) -> Comparison:
     runs, omissions = load_runs(folders)
     if not runs:
         reasons = [f"  {omission.path}: {omission.reason}" for omission in omissions]
@@ -172,8 +176,13 @@ def _diverged(runs: list[Run]) -> int:
 
 def _notes(runs: list[Run]) -> list[str]:
     facts = [{k: v for k, v in flatten(run.record).items() if k.startswith(_CIRCUMSTANCES)} for run in runs]
+    notes = []
     if keys := [key.removeprefix("config.") for key in differing_keys(*facts)]:
-        return [
+        notes.append(
             f"The runs also differ in {', '.join(keys)}. That changes rounding and speed, but not the recipe."
-        ]
-    return []
+        )
+    if keys := differing_keys(*(run.callbacks() for run in runs)):
+        notes.append(f"The runs also differ in {some_of(keys)}, and a callback can change what a run learns.")
+    if early := [f"{run.path.name} at step {run.last_step:,}" for run in runs if run.stopped_early]:
+        notes.append(f"Some runs were stopped early, and count as they were then: {some_of(early)}.")
+    return notes

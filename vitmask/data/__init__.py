@@ -1,1 +1,1 @@
-"""Images: finding them, decoding them, and turning them into the batch of a given step."""
+"""Images and labels. `sources` reads what is on disk, `pipeline` makes batches, and `shards` packs."""

@@ -1,1 +1,1 @@
-"""timm models: building them, initialising them and loading their weights."""
+"""Models: building and initialising them, and loading and exporting their weights."""

@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from vitmask.errors import WeightsError
 from vitmask.models import hugging_face
 
 CHECKPOINT_FORMAT = 1
+CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tar", ".npz")
 _PREPROCESSING = ("mean", "std", "interpolation", "crop_pct")
@@ -23,6 +25,8 @@ _PREPROCESSING = ("mean", "std", "interpolation", "crop_pct")
 
 @dataclass(frozen=True)
 class Weights:
+    """A state dict, and whatever its source says about the model that it belongs to."""
+
     source: str
     state: dict[str, Tensor]
     design: dict[str, Any] = field(default_factory=dict)  # model settings that rebuild the architecture
@@ -31,6 +35,12 @@ class Weights:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None  # one name for each of the classifier's outputs
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
+
+    @property
+    def outputs(self) -> int | None:
+        """The number of classes; None if there is no classifier."""
+        found = next((len(tensor) for key, tensor in self.state.items() if CLASSIFIER.fullmatch(key)), None)
+        return found or (len(self.classes or ()) if "_target_" in self.design else None)
 
 
 def read_weights(source: str, *, use_ema: bool = False) -> Weights:

@@ -44,7 +44,11 @@ class GradientReport:
 
 
 def gradient_report(model: nn.Module) -> GradientReport:
-    """Call after `backward()` and before the gradients are cleared."""
+    """The parameters of a model, sorted by the state of their gradient.
+
+    Args:
+        model: Any module, after `backward()` and before its gradients are cleared.
+    """
     report = GradientReport([], [], [], [])
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:

@@ -1,24 +1,19 @@
-"""The right answer in float64, and how far from it rounding alone can lead.
+"""The oracle: the right answer in float64, and how far from it rounding alone can lead.
 
 The error budget is measured, not fixed: the same inputs go through the arithmetic of a careful fused kernel,
 and a backend may be a small multiple worse than that. So the budget follows the dtype, the length and the
-size of the scores. Nothing here shares code with the backends that it judges, apart from the mask rule.
+size of the scores. Nothing here shares code with the backends that it judges: `Call` only holds the inputs.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitmask.attention.contract import Call
-from vitmask.attention.masks import allowed_by
-
-Results = dict[str, Tensor]  # "output", then the gradients "query", "key", "value" and perhaps "mask"
-HALF = (torch.bfloat16, torch.float16)
+from vitmask.attention.call import Call
+from vitmask.numerics.differentiate import Results
+from vitmask.numerics.precision import HALF
 
 # FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients.
 _HALF_OUTPUT_FACTOR, _HALF_GRADIENT_FACTOR = 2, 3
@@ -48,7 +43,7 @@ class Oracle:
     def __init__(self, call: Call, upstream: Tensor) -> None:
         self.call, self.upstream = call, upstream
         self.truth, self.scores, self.weights = _attend(call, upstream, torch.float64, torch.float64)
-        self._term_sizes = _term_sizes(call.with_repeated_heads(), upstream, self.weights)
+        self._term_sizes = _term_sizes(_spelled_out(call, torch.float64), upstream, self.weights)
 
     def judge(self, results: Results, dtype: torch.dtype) -> list[Deviation]:
         """Compare results that were computed in `dtype`.
@@ -73,87 +68,32 @@ class Oracle:
         return deviations
 
 
-def differentiate(
-    backend: Callable[[Call], Tensor],
-    call: Call,
-    upstream: Tensor,
-    lay_out: Callable[[Tensor], Tensor] = torch.clone,
-) -> Results:
-    """Run a backend forward and backward on copies of the inputs. A missing gradient counts as zero."""
-    leaves = {name: getattr(call, name).detach().requires_grad_() for name in ("query", "key", "value")}
-    mask = call.attn_mask
-    if mask is not None and mask.requires_grad:
-        leaves["mask"] = mask = mask.detach().requires_grad_()
-    with torch.enable_grad():
-        query, key, value = (lay_out(leaves[name]) for name in ("query", "key", "value"))
-        mask = None if mask is None else mask.clone()
-        output = backend(call._replace(query=query, key=key, value=value, attn_mask=mask))
-    require_shape(output, upstream.shape)
-    grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
-    if output.requires_grad:
-        upstream = lay_out(upstream.to(output.dtype))
-        grads = list(torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True))
-    return {"output": output.detach(), **dict(zip(leaves, grads, strict=True))}
-
-
-class WrongShapeError(Exception):
-    """The backend returned something other than a tensor of the output's shape."""
-
-
-def require_shape(output: object, shape: torch.Size) -> None:
-    if not isinstance(output, Tensor):
-        raise WrongShapeError(f"It returns a {type(output).__name__}. Return the output tensor alone.")
-    if output.shape != shape:
-        swapped = output.ndim == 4 and output.transpose(1, 2).shape == shape
-        raise WrongShapeError(
-            f"It returns shape {tuple(output.shape)} in place of {tuple(shape)}"
-            + (": the head and token axes are swapped." if swapped else ".")
-        )
-
-
-def random_upstream(call: Call, seed: int = 0) -> Tensor:
-    """An upstream gradient whose values every dtype holds exactly."""
-    batch = torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in call.with_repeated_heads()[:3]))
-    shape = (*batch, call.query.shape[-2], call.value.shape[-1])
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    return noise.bfloat16().half().to(call.query.device, torch.float32)
-
-
 def visible(call: Call) -> Tensor:
     """Which keys each query may see; broadcasts to (B, H, L, S)."""
     shape = (call.query.shape[-2], call.key.shape[-2])
     allowed = torch.ones(shape, dtype=torch.bool, device=call.query.device)
     if call.is_causal:
         allowed = allowed.tril()
-    return allowed if call.attn_mask is None else allowed & allowed_by(call.attn_mask)
+    if (mask := call.attn_mask) is None:
+        return allowed
+    if mask.dtype == torch.bool:
+        return allowed & mask
+    return allowed & (mask != -torch.inf) & (mask != torch.finfo(mask.dtype).min)
 
 
-@contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """Real float32 arithmetic, and no mark left on the caller's random state."""
-    devices = [device] if device.type == "cuda" else []
-    with (
-        torch.inference_mode(False),
-        torch.random.fork_rng(devices),
-        torch.autocast(device.type, enabled=False),
-        _without_tf32(),
-    ):
-        yield
+def _scale(call: Call) -> float:
+    return 1 / math.sqrt(call.query.shape[-1]) if call.scale is None else call.scale
 
 
-def _without_tf32() -> ExitStack:
-    """torch has two switches, and raises if they are mixed. This uses the one that the caller did."""
-    undo = ExitStack()
-    try:
-        if (precision := torch.get_float32_matmul_precision()) != "highest":
-            undo.callback(torch.set_float32_matmul_precision, precision)
-            torch.set_float32_matmul_precision("highest")
-    except RuntimeError:
-        backends: Any = torch.backends
-        for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
-            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
-    return undo
+def _spelled_out(call: Call, dtype: torch.dtype) -> Call:
+    """In `dtype`, and with the key and value head that serves each query head in that head's place."""
+    query, key, value = (tensor.to(dtype) for tensor in call[:3])
+    if call.enable_gqa:
+        heads = torch.arange(query.shape[-3], device=query.device)
+        key, value = (
+            tensor.index_select(-3, heads * tensor.shape[-3] // len(heads)) for tensor in (key, value)
+        )
+    return call._replace(query=query, key=key, value=value, enable_gqa=False)
 
 
 @torch.no_grad()
@@ -165,9 +105,9 @@ def _attend(
     def rounded(tensor: Tensor) -> Tensor:
         return tensor.to(storage).to(work)
 
-    call = original.with_repeated_heads().to(work)
+    call = _spelled_out(original, work)
     query, key, value, mask = call[:4]
-    scale, upstream, blocked = call.softmax_scale(), upstream.to(work), ~visible(call)
+    scale, upstream, blocked = _scale(call), upstream.to(work), ~visible(call)
 
     def with_mask(scores: Tensor) -> Tensor:
         biased = scores + mask.to(work) if mask is not None and mask.is_floating_point() else scores
@@ -217,8 +157,8 @@ def _term_sizes(call: Call, upstream: Tensor, weights: Tensor) -> dict[str, floa
         "output": squared * value.mT,
         "value": squared * upstream,
         "mask": grad_scores,
-        "query": grad_scores * key.mT * call.softmax_scale() ** 2,
-        "key": grad_scores * query * call.softmax_scale() ** 2,
+        "query": grad_scores * key.mT * _scale(call) ** 2,
+        "key": grad_scores * query * _scale(call) ** 2,
     }
     return {part: math.sqrt(terms.sum().item()) for part, terms in sums.items()}
 

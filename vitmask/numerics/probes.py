@@ -1,4 +1,4 @@
-"""Measure a backend against float64 on the queries, keys and values that a model really produces."""
+"""Probes: measurements of a backend against float64 on the queries, keys and values that a model produces."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.contract import Adapter, Call
-from vitmask.attention.routing import observing
-from vitmask.numerics.oracle import Oracle, differentiate, isolated, random_upstream, visible, worst
+from vitmask.attention.adapter import Adapter
+from vitmask.attention.call import Call
+from vitmask.attention.swap import observing
+from vitmask.numerics.differentiate import differentiate, random_upstream
+from vitmask.numerics.oracle import Oracle, visible, worst
+from vitmask.numerics.precision import autocast_to, isolated
 
 Measurement = dict[str, float | str | bool]
-
-
-def autocast_to(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    mixed = dtype != torch.float32
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
 
 
 def probe(model: nn.Module, forward: Callable[[], object], dtype: torch.dtype) -> dict[str, Measurement]:

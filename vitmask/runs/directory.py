@@ -1,6 +1,5 @@
 """One run's files. docs/runs.md describes their format."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,23 +9,51 @@ from typing import Any
 
 from vitmask.atomic import atomic_write
 from vitmask.errors import RunError
-from vitmask.runs.logs import Log, strict
-from vitmask.terminal import warn
+from vitmask.locking import LockHeldError, lock
+from vitmask.runs.logs import Log, Row, strict
+from vitmask.settings import ModelSettings
+from vitmask.settings.keys import map_strings
 
 FORMAT = 1
 Record = dict[str, Any]
 
 
+def model_title(record: Record) -> str:
+    return ModelSettings.parse(record["model"]).title
+
+
+def relocated(config: dict[str, Any], old: str | None, new: Path | str) -> dict[str, Any]:
+    """A callback's or logger's path into the directory `old`, as the same path into `new`."""
+
+    def move(key: str, text: str) -> str:
+        is_inside = old and key != "_target_" and f"{text}/".startswith(f"{old}/")
+        return f"{new}{text[len(old or '') :]}" if is_inside else text
+
+    sections = {key: config[key] for key in ("callbacks", "logger", "trainer") if key in config}
+    return config | map_strings(sections, move)
+
+
 class RunDirectory:
+    """The paths of a run's files, and reading and writing its record, run.json."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record_file = path / "run.json"
         self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.best_checkpoint = path / "checkpoints" / "best.ckpt"
         self.predictions = path / "predictions.csv"
         # Three files, so that metrics.jsonl is the same bits from run to run, with or without probes.
         self.metrics = Log(path / "metrics.jsonl")
         self.probes = Log(path / "probes.jsonl")
         self.speed = Log(path / "speed.jsonl")
+
+    @classmethod
+    def with_checkpoint(cls, path: Path) -> tuple["RunDirectory", Path]:
+        """From a run's directory, that run and its last checkpoint. From a checkpoint, its run and itself."""
+        run = cls(path.absolute().parents[1] if path.is_file() else path)
+        if run.read().get("kind") == "eval" or not (path.is_file() or run.checkpoint.exists()):
+            raise RunError(f"{run.path} has no checkpoint. Give a training run that has saved one.")
+        return run, path if path.is_file() else run.checkpoint
 
     def read(self) -> Record:
         try:
@@ -52,6 +79,14 @@ class RunDirectory:
     def update(self, **changes: Any) -> None:
         self.write(self.read() | changes)
 
+    def config_for(self, directory: Path | str) -> dict[str, Any]:
+        """The run's config, with every path into its own directory leading into `directory` instead."""
+        record = self.read()
+        return relocated(record["config"], record.get("directory"), directory)
+
+    def rows(self) -> list[Row]:
+        return [row for log in (self.metrics, self.probes, self.speed) for row in log.read()]
+
     def rewind(self, step: int) -> None:
         """Drop what was logged after the checkpoint at `step`. Its validation and probe will run again."""
         self.metrics.rewind(lambda row: row["step"] < step or (row["step"] == step and "train/loss" in row))
@@ -60,23 +95,18 @@ class RunDirectory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out. The system releases the lock however this process ends."""
+        """A block during which no other run can use this directory."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            held = lock(self.path / ".lock", wait=False)
+        except LockHeldError:
+            raise RunError(
+                f"{self.path} is in use by a live run. Stop that run, or choose another hydra.run.dir."
+            ) from None
         except OSError as error:
             raise RunError(
                 f"Cannot write to {self.path}: {error.strerror}. Set hydra.run.dir elsewhere."
             ) from None
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise RunError(
-                    f"{self.path} is in use by a live run. Stop that run, or choose another hydra.run.dir."
-                ) from None
-            except OSError:
-                warn(f"This file system has no locks, so nothing keeps a second run out of {self.path}.")
+        with held:
             try:
                 yield
             finally:

@@ -21,7 +21,22 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def scalars_of(row: Row) -> Row:
+    """A row as a logger takes it. A probe's row becomes each site's figures, and the extremes over them."""
+    if "sites" not in row:
+        return {key: value for key, value in row.items() if value is not None}
+    scalars = {"step": row["step"]}
+    for name in ("output_error", "gradient_error", "budget_used", "max_score", "entropy"):
+        values = {site: found[name] for site, found in row["sites"].items() if found[name] is not None}
+        scalars |= {f"probe_{name}/{site}": value for site, value in values.items()}
+        if values:
+            scalars[f"probe/{name}"] = min(values.values()) if name == "entropy" else max(values.values())
+    return scalars
+
+
 class Log:
+    """One such file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._read_up_to = self._lines_read = 0

@@ -1,6 +1,5 @@
 """The process behind `Mirror`: it follows a run's logs until told the exit code, or until the run dies."""
 
-import fcntl
 import os
 import select
 import shutil
@@ -11,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vitmask.processes import STOP_SIGNALS
-from vitmask.runs.directory import Record, RunDirectory
-from vitmask.runs.logs import Row
+from vitmask.distributed.signals import STOP_SIGNALS
+from vitmask.locking import lock
+from vitmask.runs.directory import Record, RunDirectory, model_title
+from vitmask.runs.logs import Row, scalars_of
 from vitmask.runs.mirror import PATIENCE
 from vitmask.runs.wandb_access import project_name, start_run
 
@@ -35,7 +35,7 @@ def mirror(run: RunDirectory, parent: int) -> None:
         exit_code = _exit_code(parent)
         for log in (run.metrics, run.probes, run.speed):
             for row in log.read_new():
-                pending[row["step"]] |= _scalars(row)
+                pending[row["step"]] |= scalars_of(row)
                 newest = row["step"] if log is run.metrics else newest
         # A step is sent once the next one shows, since its validation or probe may still be to come.
         will_resume_online = exit_code and not board.offline
@@ -54,26 +54,13 @@ def _identity(record: Record) -> dict[str, Any]:
     return {
         "id": record["id"],
         "name": f"{record['backend']}-seed{config['seed']}",
-        "group": config["logger"]["group"] or f"{config['model']['name']}-{config['data']['name']}",
+        "group": config["logger"]["group"] or f"{model_title(record)}-{config['data']['name']}",
         "job_type": record["backend"][:64],
         "project": project_name(config["logger"]["project"]),
         "entity": config["logger"]["entity"],
         "config": {**config, "backend": record["backend"]},
         "allow_val_change": True,
     }
-
-
-def _scalars(row: Row) -> Row:
-    """A probe's row holds every site; W&B gets each site's error and the extremes over them."""
-    if "sites" not in row:
-        return {key: value for key, value in row.items() if value is not None}
-    scalars = {"step": row["step"]}
-    for name in ("output_error", "gradient_error", "budget_used", "max_score", "entropy"):
-        values = {site: found[name] for site, found in row["sites"].items() if found[name] is not None}
-        scalars |= {f"probe_{name}/{site}": value for site, value in values.items()}
-        if values:
-            scalars[f"probe/{name}"] = min(values.values()) if name == "entropy" else max(values.values())
-    return scalars
 
 
 def _exit_code(parent: int) -> int | None:
@@ -91,7 +78,5 @@ if __name__ == "__main__":
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     directory, parent = RunDirectory(Path(sys.argv[1])), os.getppid()
-    with (directory.path / "wandb" / ".lock").open("w") as lock:
-        with suppress(OSError):
-            fcntl.lockf(lock, fcntl.LOCK_EX)  # a killed run's mirror may still be finishing
+    with lock(directory.path / "wandb" / ".lock", wait=True):  # a killed run's mirror may still be finishing
         mirror(directory, parent)

@@ -1,1 +1,19 @@
-"""Training and evaluation on Lightning. `job.train` reads top to bottom and leads to the rest."""
+"""Training and evaluation on Lightning. `train.train` reads top to bottom and leads to the rest."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vitmask.training.datamodule import ImageDataModule
+    from vitmask.training.module import ViTClassifier
+
+__all__ = ["ImageDataModule", "ViTClassifier"]
+
+_HOMES = {"ImageDataModule": "vitmask.training.datamodule", "ViTClassifier": "vitmask.training.module"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line can refuse a mistake before Lightning has loaded.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vitmask.training' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,113 +1,167 @@
-"""This rank's share of every batch."""
+"""`ImageDataModule`, the Lightning data module: this rank's share of every batch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import torch
 from lightning import LightningDataModule
+from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
 
-from vitmask.data.batches import Batch, Batches
-from vitmask.data.loader import BatchLoader
-from vitmask.data.order import Order
+from vitmask.data.pipeline.batches import FILLER, Batch, Batches
+from vitmask.data.pipeline.loader import BatchLoader
+from vitmask.data.pipeline.normalizing import Images, Labels, Normalizer
+from vitmask.data.pipeline.order import Order
+from vitmask.data.pipeline.preprocessing import choose_preprocessing
+from vitmask.data.pipeline.sharding import TrainingBatches, ValidationBatches
+from vitmask.data.pipeline.transforms import Transform
+from vitmask.data.sources.classes import head_indices
+from vitmask.data.sources.dataset import Dataset
+from vitmask.data.sources.open import open_dataset
+from vitmask.distributed.cores import usable_cores
+from vitmask.distributed.devices import require_even_split
 from vitmask.errors import DataError
-from vitmask.processes import usable_cores
-from vitmask.settings import Settings
-from vitmask.training.plan import Plan
-from vitmask.training.ranks import Ranks
+from vitmask.models.build import stated_input
+from vitmask.settings import AugmentSettings, DataSettings
+from vitmask.settings.keys import DEFAULTS
+from vitmask.terminal import some_of, warn
 
 _MAX_WORKERS = 12
 
 
-@dataclass(frozen=True)
-class TrainingShare:
-    """A step's batch is cut by rank, then by accumulation. Number n is part n % accumulate of its step."""
+class ImageDataModule(LightningDataModule):
+    """Images for any Trainer, as batches of (images, labels) that are mixed and normalised on the device.
 
-    batches: Batches
-    order: Order
-    rank: int
-    world: int
-    accumulate: int
+    A step's images depend only on the seed and the step. Preprocessing that is not given follows the model.
 
-    def __call__(self, number: int) -> Batch:
-        step, part = divmod(number, self.accumulate)
-        size = self.order.batch_size // (self.world * self.accumulate)
-        start = (self.rank * self.accumulate + part) * size
-        return self.batches.for_training(self.order, step, range(start, start + size))
-
-    def first_images(self, step: int, count: int) -> Batch:
-        """The same on every rank, and never more than fits in one pass."""
-        count = min(count, self.order.batch_size // (self.world * self.accumulate))
-        return self.batches.for_training(self.order, step, range(count))
-
-
-@dataclass(frozen=True)
-class ValidationShare:
-    """Ranks take batches in turn. All take as many, and one that has run out gets a filler."""
-
-    batches: Batches
-    rank: int
-    world: int
-    size: int
-
-    @classmethod
-    def of(cls, batches: Batches, settings: Settings, ranks: Ranks) -> "ValidationShare":
-        size = settings.data.batch_size // (ranks.world * settings.trainer.accumulate_grad_batches)
-        return cls(batches, ranks.rank, ranks.world, max(size, 1))
-
-    def __len__(self) -> int:
-        return -(-len(self.batches.split.labels) // (self.size * self.world))
-
-    def __call__(self, number: int) -> Batch:
-        return self.batches.for_evaluation(self.indices(number))
-
-    def indices(self, number: int) -> range:
-        start = (number * self.world + self.rank) * self.size
-        return range(start, min(start + self.size, len(self.batches.split.labels)))
-
-
-class ImageData(LightningDataModule):
-    """To Lightning, an epoch is the stretch from the current step to the next validation."""
+    Args:
+        source: A folder in any layout that vitmask reads, or a training and a validation torch Dataset of
+            (image, label). By default, the bundled sample.
+        image_size: The side, or the (height, width), of the model's input.
+        batch_size: Images per optimiser step, over all devices and accumulated batches.
+        augment: Any `augment` keys of the config, such as `{"pad": 4, "flip": 0.5}`.
+        seed: Decides the order and the augmentation. By default, that of `lightning.seed_everything`.
+        **data: Any other `data` key of the config, such as `workers`, `mean`, `classes` or `val_split`.
+    """
 
     def __init__(
         self,
-        training: TrainingShare,
-        validation: ValidationShare,
-        plan: Plan,
-        step: Callable[[], int],
-        workers: int,
-        pin: bool,
+        source: str | os.PathLike[str] | Sequence[Any] | Dataset | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        batch_size: int | None = None,
+        *,
+        augment: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        **data: Any,
     ) -> None:
         super().__init__()
-        self.training, self.validation, self.plan = training, validation, plan
-        self.step, self.workers, self.pin = step, workers, pin
+        data |= {"image_size": image_size} | ({} if batch_size is None else {"batch_size": batch_size})
+        if isinstance(source, str | os.PathLike):
+            data, source = data | {"name": "folder", "root": os.fspath(source)}, None
+        self.settings, self.augment = DataSettings.parse(data), AugmentSettings.parse(augment or {})
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", DEFAULTS["seed"])) if seed is None else seed
+        self.dataset = source if isinstance(source, Dataset) else open_dataset(self.settings, source)
+        train = self.dataset.train
+        self.epoch_steps = max(1, round(len(train.labels) / self.settings.batch_size)) if train else 0
+        self.validation_images = len(self.dataset.val.labels)
+        # Hears of training images that were replaced, as {name: reason}.
+        self.on_unreadable: Callable[[dict[str, str]], None] = warn_unreadable
+        self._loaders: list[BatchLoader] = []
+
+    @property
+    def classes(self) -> list[str]:
+        return self.dataset.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def use(self, transform: Transform, outputs: Sequence[int]) -> None:
+        """Choose the preprocessing, and the model's output for each class. Otherwise `setup` does."""
+        self.transform, self.outputs, self.normalizer = transform, outputs, Normalizer(transform)
+
+    def place(self, device: torch.device, rank: int, world: int, per_node: int, accumulate: int) -> None:
+        """Take one rank's share of the batches."""
+        size, dataset, self.device = self.settings.batch_size, self.dataset, device
+        if dataset.train is not None:
+            require_even_split(size, world, accumulate)
+            order = Order(len(dataset.train.labels), size, self.seed, self.augment.repeats)
+            batches = Batches(dataset.train, self.transform, self.outputs)
+            self.training = TrainingBatches(batches, order, rank, world, accumulate)
+        batches, per_pass = Batches(dataset.val, self.transform, self.outputs), size // (world * accumulate)
+        self.validation = ValidationBatches(batches, self.validation_images, rank, world, max(per_pass, 1))
+        # On a CPU the model wants every core, and takes far longer over an image than the loader does.
+        usual = min(_MAX_WORKERS, max(1, usable_cores() // per_node - 1))
+        usual = 0 if device.type == "cpu" or dataset.layout.startswith("bundled") else usual
+        self.workers = usual if self.settings.workers is None else self.settings.workers
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        if not hasattr(self, "transform"):
+            module = trainer.lightning_module if trainer else nn.Module()
+            self._follow(getattr(module, "model", module))
+        if trainer is None:
+            self.place(torch.device("cpu"), rank=0, world=1, per_node=1, accumulate=1)
+        else:
+            ranks = trainer.global_rank, trainer.world_size, trainer.num_devices
+            self.place(trainer.strategy.root_device, *ranks, trainer.accumulate_grad_batches)
 
     def train_dataloader(self) -> BatchLoader:
-        return BatchLoader(self.training, _Stretch(self), self.workers, self.pin)
+        accumulate = self.training.accumulate
+        length = self.epoch_steps * accumulate
+
+        def from_this_step() -> range:
+            first = self.trainer.global_step * accumulate if self.trainer else 0
+            return range(first, first + length)
+
+        return self._loader(self.training, length, from_this_step)
 
     def val_dataloader(self) -> BatchLoader:
-        batches = len(self.validation)
-        return BatchLoader(self.validation, range(batches), min(self.workers, batches), self.pin)
+        return self._loader(self.validation, len(self.validation))
+
+    def teardown(self, stage: str) -> None:
+        while self._loaders:
+            self._loaders.pop().close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        if not batch.unreadable:
+            return batch
+        if self.trainer is None or not self.trainer.training:
+            name, reason = next(iter(batch.unreadable.items()))
+            raise DataError(f"Cannot read the validation image {name}: {reason}. Restore it or remove it.")
+        if (batch.labels == FILLER).any():
+            names = some_of(f"{name} ({reason})" for name, reason in batch.unreadable.items())
+            raise DataError(f"No readable image could be found to replace {names}. Check data.root.")
+        self.on_unreadable(batch.unreadable)
+        return batch
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> tuple[Images, Labels]:
+        return self.normalizer(batch)
+
+    def on_device(self, batch: Batch) -> tuple[Any, Any]:
+        """A loader's batch as the model gets it, for a pass outside the Trainer's loop."""
+        return self.normalizer(move_data_to_device(batch, self.device))
+
+    def _loader(self, *arguments: Any) -> BatchLoader:
+        self._loaders.append(BatchLoader(*arguments, workers=self.workers, pin=self.device.type == "cuda"))
+        return self._loaders[-1]
+
+    def _follow(self, model: nn.Module) -> None:
+        outputs = getattr(model, "num_classes", None) or self.num_classes
+        if outputs < self.num_classes:
+            raise DataError(
+                f"{self.dataset.title} has {self.num_classes:,} classes, and the model has {outputs:,} "
+                "outputs. Build it with num_classes=data.num_classes."
+            )
+        preprocessing = choose_preprocessing(self.settings, self.dataset, stated_input(model), {})
+        indices = head_indices(self.classes, outputs) or range(self.num_classes)
+        self.use(Transform(preprocessing, self.augment, None), indices)
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """It has no length, which Lightning would read once and keep."""
-
-    data: ImageData
-
-    def __iter__(self) -> Iterator[int]:
-        step, accumulate = self.data.step(), self.data.training.accumulate
-        return iter(range(step * accumulate, self.data.plan.next_validation(step) * accumulate))
-
-
-def loader_workers(settings: Settings, ranks: Ranks) -> int:
-    if settings.data.workers is not None:
-        return settings.data.workers
-    # On a CPU the model wants every core, and takes far longer over an image than the loader does.
-    if settings.data.root is None or ranks.device.type == "cpu":
-        return 0
-    return min(_MAX_WORKERS, max(1, usable_cores() // ranks.hardware.per_node - 1))
-
-
-def require_readable(batch: Batch) -> None:
-    for name, reason in (batch.unreadable or {}).items():
-        raise DataError(f"Cannot read the validation image {name}: {reason}. Restore it or remove it.")
+def warn_unreadable(unreadable: dict[str, str]) -> None:
+    for name, reason in unreadable.items():
+        warn(f"Cannot read the training image {name}: {reason}. Another stands in for it.")

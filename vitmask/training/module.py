@@ -1,159 +1,214 @@
-"""The Lightning module: one optimiser step, and one validation."""
+"""`ViTClassifier`, the Lightning module: one optimiser step, and one validation."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
 from timm.utils import ModelEmaV3
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vitmask.data.batches import FILLER, Batch
-from vitmask.data.order import derive_seed
-from vitmask.errors import ConfigError, DataError
-from vitmask.settings import Settings
-from vitmask.terminal import some_of
-from vitmask.training.classifier import Classifier, score_sums, training_loss
-from vitmask.training.datamodule import require_readable
-from vitmask.training.optimizer import build_optimizer, needs_second_derivative
-from vitmask.training.plan import Plan
+from vitmask.data.pipeline.normalizing import Images, Labels, Patches
+from vitmask.data.pipeline.order import derive_seed
+from vitmask.errors import ConfigError
+from vitmask.models.native import native_input
+from vitmask.settings import OptimSettings
+from vitmask.terminal import some_of, warn
+from vitmask.training._compat import norms_of, skip_fused_steps
+from vitmask.training.metrics import score_sums, scores_from, training_loss
+from vitmask.training.optimizer import WarmupCosine, build_optimizer, needs_second_derivative
 
 
 class StepResult(NamedTuple):
+    """One optimiser step's figures. They are left on the device, to be read some steps later."""
+
     step: int
     lr: float
-    # Left on the device, to be read some steps later:
-    numbers: (
-        Tensor  # this rank's loss, the gradient's norm, the loss scale, then each parameter's gradient norm
-    )
+    numbers: Tensor  # this rank's loss, the gradient's norm, the loss scale, then each parameter's norm
 
 
-class ViTModule(LightningModule):
-    """It counts its own steps, so that nothing depends on where Lightning's loops were when a run stopped."""
+class ViTClassifier(LightningModule):
+    """An image classifier for any Trainer, and any batches of (images, labels).
+
+    It logs `train/loss`, `train/lr` and `train/grad_norm`, and `val/loss`, `val/top1`, `val/top5` and
+    `val/count`. The learning rate warms up and then follows a cosine over the Trainer's steps.
+
+    Args:
+        model: Maps normalised (B, 3, H, W) images to logits.
+        label_smoothing: As in torch's cross-entropy.
+        seed: If given, dropout depends only on it, the step and the rank, so that a run resumes exactly.
+        compile: True, or the name of a `torch.compile` backend, to compile the training pass.
+        mask_queries: With padded patches, mask the padded queries as well as the keys.
+        **optim: Any `optim` key of the config, such as `lr`, `weight_decay`, `warmup_steps` or `name`.
+    """
 
     def __init__(
-        self, classifier: Classifier, settings: Settings, plan: Plan, scaler: torch.GradScaler | None
+        self,
+        model: nn.Module,
+        *,
+        label_smoothing: float = 0.0,
+        seed: int | None = None,
+        compile: bool | str = False,
+        mask_queries: bool = False,
+        **optim: Any,
     ) -> None:
         super().__init__()
-        self.classifier, self.settings, self.plan, self.scaler = classifier, settings, plan, scaler
-        network, optim = classifier.network, settings.optim
-        self.trainable = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
-        self.optimizer: Any = build_optimizer(network, optim)
-        self.second_order = needs_second_derivative(optim, settings.attention)
-        self.ema = ModelEmaV3(network, optim.ema_decay).requires_grad_(False) if optim.ema_decay else None
-        self.compiled = _compiled(network, settings.trainer.compile)
-        self.step = 0
-        self.results: list[StepResult] = []  # of the steps that have not been recorded yet
-        self.unreadable: dict[str, str] = {}
-        self.validation_sums: dict[str, Tensor] = {}
+        self.model, self.optim = model, OptimSettings.parse(optim)
+        self.label_smoothing, self.seed, self.mask_queries = label_smoothing, seed, mask_queries
+        decay = self.optim.ema_decay
+        self.ema = ModelEmaV3(model, decay).requires_grad_(False) if decay else None
+        self.compiled_forward = _compiled(model, compile)
+        self.optimizer: Any = None  # built when training starts, unless it is set before
+        self.scores: dict[str, float] = {}  # of the last validation
+        # Whoever sets this takes over logging, and stopping at a NaN. Until then the weights stand still.
+        self.step_listener: Callable[[StepResult], None] | None = None
         self._losses: list[Tensor] = []
-        self._halted = False
-        self._poison: Tensor | float = 1.0
+        self._sums: dict[str, Tensor] = {}
+        self._nan_so_far: Tensor | float = 0.0
+
+    def forward(self, images: Images, network: Callable[[Any], Any] | None = None) -> Tensor:
+        """The logits. `network` stands in for the model, as its compiled or averaged form does."""
+        if isinstance(images, Patches):
+            prefix: Any = self.model.num_prefix_tokens
+            inputs: Any = native_input(*images, prefix_tokens=prefix, mask_queries=self.mask_queries)
+        else:
+            inputs = images.to(self.dtype)
+        output = (self.model if network is None else network)(inputs)
+        return getattr(output, "logits", output).float()  # Hugging Face's models wrap them
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
 
     def configure_optimizers(self) -> Optimizer:
+        # Lightning refuses to clip for a fused optimiser in mixed precision.
+        may_fuse = not self.trainer.gradient_clip_val
+        self.optimizer = self.optimizer or build_optimizer(self.model, self.optim, may_fuse=may_fuse)
         return self.optimizer
 
-    def loss(
-        self, batch: Batch, step: int, part: int, network: Callable[[Any], Tensor] | None = None
-    ) -> Tensor:
-        self._reseed("dropout", step, self.global_rank * self.settings.trainer.accumulate_grad_batches + part)
-        return training_loss(self.classifier(batch, network), batch, self.settings.augment.label_smoothing)
+    def on_train_start(self) -> None:
+        optim = self.optim
+        trainer: Any = self.trainer
+        steps = trainer.estimated_stepping_batches if trainer.estimated_stepping_batches > 0 else math.inf
+        warmup = optim.warmup_steps
+        if warmup is None:
+            batches = optim.warmup_epochs and optim.warmup_epochs * trainer.num_training_batches
+            warmup = round(batches / trainer.accumulate_grad_batches)
+        if warmup > steps and trainer.is_global_zero and not trainer.fast_dev_run:
+            warn(
+                f"The warm-up of {warmup:,} steps outlasts the run's {steps:,}, so the learning rate reaches "
+                f"only {100 * steps / warmup:.2g}% of optim.lr. Lower optim.warmup_steps."
+            )
+        self._rate = WarmupCosine(optim.lr, optim.min_lr, warmup, steps)
+        self._parameters_to_train = list(self.trainable().values())
+        self._set_rate(self.global_step)
 
-    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
-        if batch.unreadable:
-            self.unreadable |= batch.unreadable
-            if (batch.labels == FILLER).any():
-                names = some_of(f"{name} ({reason})" for name, reason in batch.unreadable.items())
-                raise DataError(f"No readable image could be found to replace {names}. Check data.root.")
-        loss = self.loss(batch, self.step, len(self._losses), self.compiled)
+    # One optimiser step, in the order in which Lightning calls its parts.
+
+    def training_step(self, batch: tuple[Images, Labels], batch_idx: int) -> Tensor:
+        loss = self.loss(batch, self.global_step, len(self._losses), self.compiled_forward)
         self._losses.append(loss.detach())
-        if self.scaler is None:
+        if self.step_listener is None or self.trainer.scaler is None:
             return loss
         # From the first non-finite loss the scaler must skip every step, so that it can be replayed.
-        self._poison = self._poison + 0 * loss.detach()
-        return loss * self._poison
+        self._nan_so_far = self._nan_so_far + 0 * loss.detach()
+        return loss * (1 + self._nan_so_far)
+
+    def loss(
+        self, batch: tuple[Images, Labels], step: int, part: int, network: Callable[[Any], Any] | None = None
+    ) -> Tensor:
+        """The loss of one accumulated part of a step, with that part's dropout."""
+        self._reseed("dropout", step, self.global_rank * self.trainer.accumulate_grad_batches + part)
+        images, labels = batch
+        return training_loss(self(images, network), labels, self.label_smoothing)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        loss.backward(create_graph=self.second_order)
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.plan.lr_after(self.step) * group.get("lr_scale", 1.0)
-        super().optimizer_step(*args, **kwargs)  # the last forward and backward pass run inside it
-        self.step += 1
-        if self.ema is not None:
-            self.ema.update(self.classifier.network)
+        loss.backward(create_graph=needs_second_derivative(self.optim))
 
     @torch.no_grad()
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        fused = bool(self.optimizer.defaults.get("fused"))
-        if self.scaler is not None and fused:
-            self.scaler.unscale_(self.optimizer)  # Lightning leaves that to a fused step, after our clipping
+        scaler, parameters = self.trainer.scaler, self._parameters_to_train
+        if scaler is not None and self.optimizer.defaults.get("fused"):
+            scaler.unscale_(self.optimizer)  # Lightning leaves that to a fused step, after our clipping
         loss, self._losses = torch.stack(self._losses).mean(), []
         zero, one = torch.zeros_like(loss), torch.ones_like(loss)
-        norms = torch.stack(
-            torch._foreach_norm([zero if p.grad is None else p.grad for p in self.trainable.values()])
-        )
-        norm = torch.linalg.vector_norm(norms)
-        if self.settings.optim.clip_norm is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.trainable.values(), self.settings.optim.clip_norm, norm)
-        scale = one if self.scaler is None else self.scaler.scale(one)
-        numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
-        self.results.append(StepResult(self.step + 1, self.plan.lr_after(self.step), numbers))
+        norms = norms_of([zero if parameter.grad is None else parameter.grad for parameter in parameters])
+        norm, lr = torch.linalg.vector_norm(norms), self._rate.after(self.global_step)
+        if self.optim.clip_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.clip_norm, norm)
 
-        # From the first non-finite gradient the weights stand still, so that its step can be replayed.
-        if self.scaler is None and fused:  # a fused step reads this flag on the device
-            self.optimizer.found_inf = getattr(self.optimizer, "found_inf", zero).maximum(
-                1 - norm.isfinite().float()
-            )
-        elif self.scaler is None and (self._halted or not norm.isfinite()):
-            self._halted = True
-            self.optimizer.zero_grad()
-        self._reseed("optimiser", self.step)  # some optimisers draw, and every rank must draw the same
+        self._log({"train/loss": loss, "train/grad_norm": norm, "train/lr": zero + lr})
+        if self.step_listener is not None:
+            numbers = torch.cat([torch.stack([loss, norm, scaler.scale(one) if scaler else one]), norms])
+            self.step_listener(StepResult(self.global_step + 1, lr, numbers))
+            if scaler is None:
+                self._hold_weights_after_nan(norm)
+        self._reseed("optimiser", self.global_step)  # some optimisers draw, and every rank must draw the same
 
-    def on_train_epoch_end(self) -> None:
-        self.trainer.should_stop = self.step >= self.plan.steps
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        next_step = self.global_step + 1
+        super().optimizer_step(*args, **kwargs)  # the last part's forward and backward pass run inside it
+        if self.ema is not None:
+            self.ema.update(self.model)
+        self._set_rate(next_step)
+
+    # One validation.
 
     def on_validation_start(self) -> None:
-        self.validation_sums = {}
+        self._sums, self.scores = {}, {}
 
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
-        require_readable(batch)
-        networks = {"val/": self.classifier.network} | ({"val/ema_": self.ema.module} if self.ema else {})
+    def validation_step(self, batch: tuple[Images, Tensor], batch_idx: int) -> None:
+        images, labels = batch
+        networks = {"val/": self.model} | ({"val/ema_": self.ema.module} if self.ema else {})
         for prefix, network in networks.items():
-            sums = score_sums(self.classifier(batch, network), batch.labels)
-            self.validation_sums[prefix] = sums + self.validation_sums.get(prefix, 0)
+            self._sums[prefix] = score_sums(self(images, network), labels) + self._sums.get(prefix, 0)
+        if [batch_idx + 1] == self.trainer.num_val_batches:
+            self._log_scores()  # now, so that callbacks find them in on_validation_epoch_end
 
-    def progress_state(self) -> dict[str, Any]:
-        """With the seed, this is all that a run needs to go on."""
-        state = {"step": self.step, "state_dict": self.classifier.network.state_dict()}
-        state |= {"optimizer": self.optimizer.state_dict(), "unreadable": self.unreadable}
-        state |= {"state_dict_ema": self.ema.module.state_dict()} if self.ema else {}
-        return state | ({"scaler": self.scaler.state_dict()} if self.scaler else {})
+    def on_validation_epoch_end(self) -> None:
+        if not self.scores:
+            self._log_scores()
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.step, self.unreadable = state["step"], state["unreadable"]
-        self.classifier.network.load_state_dict(state["state_dict"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.ema is not None:
-            self.ema.module.load_state_dict(state["state_dict_ema"])
-        if self.scaler is not None:
-            self.scaler.load_state_dict(state["scaler"])
+    def _log_scores(self) -> None:
+        for prefix, sums in self._sums.items():
+            by_rank: Any = self.all_gather(sums)
+            self.scores |= scores_from(by_rank.view(-1, len(sums)).tolist(), prefix)
+        self._log({name: float(value) for name, value in self.scores.items()}, sync_dist=True)
+
+    def _log(self, values: dict[str, Any], **options: Any) -> None:
+        # A logger or a bar reads the value at once, which makes the host wait for the device.
+        to_loggers = None if self.step_listener is None else False
+        for name, value in values.items():
+            to_bar = name in ("train/loss", "val/top1") and self.trainer.progress_bar_callback is not None
+            self.log(name, value, prog_bar=to_bar, logger=to_loggers, batch_size=1, **options)
+
+    def _hold_weights_after_nan(self, norm: Tensor) -> None:
+        """From the first non-finite gradient no step changes the weights, so that it can be replayed."""
+        self._nan_so_far = self._nan_so_far + 0 * norm
+        if self.optimizer.defaults.get("fused"):
+            skip_fused_steps(self.optimizer, self._nan_so_far.isnan())
+        elif self._nan_so_far.isnan():
+            self.optimizer.zero_grad()
+
+    def _set_rate(self, step: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate.after(step) * group.get("lr_scale", 1.0)
 
     def _reseed(self, *keys: object) -> None:
-        seed = derive_seed(self.settings.seed, *keys)
-        torch.default_generator.manual_seed(seed)
+        if self.seed is None:
+            return
+        torch.default_generator.manual_seed(seed := derive_seed(self.seed, *keys))
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
 
-def _compiled(network: torch.nn.Module, backend: bool | str) -> Callable[[Any], Tensor] | None:
-    """A function beside the network, which keeps its state keys and stays eager for probes."""
+def _compiled(model: nn.Module, backend: bool | str) -> Callable[[Any], Tensor] | None:
+    """The model's forward, compiled. The model itself keeps its state keys, and stays eager for probes."""
     if not backend:
         return None
     if backend is not True and backend not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise ConfigError(
             f"torch.compile has no backend {backend}. Set trainer.compile=true, or {some_of(known)}."
         )
-    return torch.compile(network.forward, backend="inductor" if backend is True else backend)
+    return torch.compile(model.forward, backend="inductor" if backend is True else backend)

@@ -1,6 +1,9 @@
-"""Any of timm's optimisers, with the usual groups that take no weight decay."""
+"""Any of timm's optimisers, with the usual groups that take no weight decay, and its learning rate."""
 
 import difflib
+import inspect
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import timm.optim
@@ -8,27 +11,44 @@ from torch import nn
 from torch.optim import Optimizer
 
 from vitmask.errors import ConfigError
-from vitmask.settings import AttentionSettings, OptimSettings, unknown_key
+from vitmask.settings import OptimSettings
+from vitmask.settings.keys import unknown_key
 
 _FUSED = ("adam", "adamw")
 
 
-def build_optimizer(network: nn.Module, settings: OptimSettings) -> Optimizer:
+@dataclass(frozen=True)
+class WarmupCosine:
+    """A learning rate that rises linearly to `peak`, and then falls to `final` along a cosine."""
+
+    peak: float
+    final: float
+    warmup_steps: int
+    steps: float  # infinite for a run with no set end, whose rate stays at the peak
+
+    def after(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return self.peak * (step + 1) / self.warmup_steps
+        progress = (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        return self.final + (self.peak - self.final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def build_optimizer(model: nn.Module, settings: OptimSettings, *, may_fuse: bool = True) -> Optimizer:
     name, known = settings.name.lower(), [str(name) for name in timm.optim.list_optimizers()]
-    if name.removeprefix("lookahead_") not in known:
+    if _base_name(settings) not in known:
         close = " or ".join(difflib.get_close_matches(name, known, cutoff=0))
         raise ConfigError(f"timm has no optimiser called {settings.name}. Did you mean {close}?")
     arguments: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in settings.arguments.items()
     }
-    if name in _FUSED and "foreach" not in arguments:
+    if may_fuse and name in _FUSED and "foreach" not in arguments:
         arguments.setdefault("fused", True)
     try:
         return timm.optim.create_optimizer_v2(
-            network, name, settings.lr, settings.weight_decay, layer_decay=settings.layer_decay, **arguments
+            model, name, settings.lr, settings.weight_decay, layer_decay=settings.layer_decay, **arguments
         )
     except (TypeError, ValueError, ImportError, AssertionError, RuntimeError) as error:
-        strays = [key for key in arguments if f"unexpected keyword argument '{key}'" in str(error)]
+        strays = _stray_arguments(settings) if isinstance(error, TypeError) else []
         remedy = (
             unknown_key(f"optim.{strays[0]}")
             if strays
@@ -37,15 +57,15 @@ def build_optimizer(network: nn.Module, settings: OptimSettings) -> Optimizer:
         raise ConfigError(f"timm cannot build the optimiser {name}: {error}. {remedy}") from error
 
 
-def needs_second_derivative(optim: OptimSettings, attention: AttentionSettings) -> bool:
-    """Raises if the backend is known to have none."""
-    needed = timm.optim.get_optimizer_info(optim.name.lower().removeprefix("lookahead_")).second_order
-    if (
-        needed
-        and attention.name not in ("reference", "custom")
-        and attention.arguments.get("kernel") != "math"
-    ):
-        raise ConfigError(
-            f"{optim.name} needs second derivatives. Use attention=reference or attention.kernel=math."
-        )
-    return needed
+def needs_second_derivative(settings: OptimSettings) -> bool:
+    return timm.optim.get_optimizer_info(_base_name(settings)).second_order
+
+
+def _base_name(settings: OptimSettings) -> str:
+    return settings.name.lower().removeprefix("lookahead_")
+
+
+def _stray_arguments(settings: OptimSettings) -> list[str]:
+    takers = timm.optim.create_optimizer_v2, timm.optim.get_optimizer_class(_base_name(settings))
+    known = {name for taker in takers for name in inspect.signature(taker).parameters}
+    return [key for key in settings.arguments if key not in known]

@@ -1,8 +1,8 @@
 """`vitmask check`"""
 
-from vitmask.cli.composing import compose
-from vitmask.cli.overrides import key_of, split_flags
+from vitmask.cli.compose import compose
 from vitmask.errors import ConfigError
+from vitmask.runs.commands import key_of
 from vitmask.settings import Settings
 from vitmask.terminal import console, say
 
@@ -28,12 +28,7 @@ def run(arguments: list[str]) -> int:
     arguments = [
         f"{arg[2:]}=true" if arg in (f"--{name}" for name in _SWITCHES) else arg for arg in arguments
     ]
-    flags, overrides = split_flags(arguments)
-    if flags:
-        raise ConfigError(f"`vitmask check` has no option {flags[0]}. See `vitmask check --help`.")
-    config = compose(
-        [f"+{override}" if key_of(override) in _SWITCHES else override for override in overrides]
-    )
+    config = compose([f"++{arg.lstrip('+')}" if key_of(arg) in _SWITCHES else arg for arg in arguments])
     switches = {name: config.pop(name, False) for name in _SWITCHES}
     if not all(isinstance(value, bool) for value in switches.values()):
         raise ConfigError("strict and variant are true or false.")
@@ -41,11 +36,11 @@ def run(arguments: list[str]) -> int:
 
     from rich.text import Text
 
-    from vitmask.attention.loading import load_backend
+    from vitmask.attention.registry import load_backend
+    from vitmask.distributed.devices import RankAddress, find_hardware
     from vitmask.numerics import check_attention
-    from vitmask.training.hardware import Seat, find_hardware
 
-    device = find_hardware(settings.trainer, None).device(Seat())
+    device = find_hardware(settings.trainer, None).device(RankAddress())
     backend = load_backend(settings.attention.name, settings.attention.fn, settings.attention.arguments)
     report = check_attention(backend, device=device, **switches)
     table = Text(report.table(max(console.width, 100)))

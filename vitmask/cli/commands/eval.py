@@ -4,7 +4,8 @@ from functools import partial
 
 from omegaconf import DictConfig
 
-from vitmask.cli.composing import is_sweep, output_dir, run_hydra, settings_of
+from vitmask.cli.compose import output_dir, run_hydra, settings_of
+from vitmask.cli.overrides import CommandLine
 from vitmask.errors import ConfigError
 from vitmask.terminal import say
 
@@ -24,16 +25,27 @@ def run(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         say(HELP)
         return 0
-    run_hydra(partial(_job, arguments), arguments)
+    line = CommandLine.parse(arguments)
+    if "from_run" in line.keys:
+        raise ConfigError(
+            "from_run is for `vitmask train`. To score a run, set model.weights to its directory."
+        )
+    run_hydra(partial(_job, line), line)
     return 0
 
 
-def _job(arguments: list[str], config: DictConfig) -> None:
+def _job(line: CommandLine, config: DictConfig) -> None:
     path, settings = output_dir(), settings_of(config)
     if settings.model.weights is None:
         raise ConfigError(
             "There is nothing to score. Set model.weights to a run directory, a file or a Hub id."
         )
-    from vitmask.cli.launching import launch
+    from vitmask.cli.launch import launch
 
-    launch("eval", settings, path, ["vitmask", "eval", *arguments], isolate=is_sweep(arguments))
+    launch(
+        "eval",
+        settings,
+        path,
+        ["vitmask", "eval", *line.overrides, *line.written_flags()],
+        isolate=line.is_sweep,
+    )

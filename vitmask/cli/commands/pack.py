@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from vitmask.data.packing import pack
-from vitmask.processes import StopSignals, usable_cores
+from vitmask.data.shards import pack
+from vitmask.distributed.cores import usable_cores
+from vitmask.distributed.signals import StopSignals
 
 
 def run(

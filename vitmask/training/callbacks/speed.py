@@ -1,55 +1,50 @@
-"""Measure throughput, time spent waiting for data and peak memory, and write speed.jsonl."""
+"""`Speedometer`: measures throughput, time spent waiting for data and peak memory, and writes speed.jsonl."""
 
 import re
 import resource
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from vitmask.training.callbacks.base import StepCallback
-from vitmask.training.callbacks.recording import Recorder
+from vitmask.runs.logs import Log
+from vitmask.training.loggers import UserLoggers
 
-_STEPS_PER_ROW = 10
+STEPS_PER_ROW = 10
 
 
-class Speedometer(StepCallback):
-    """A row covers the steps since the last one, without validation. It follows the recorder's reads."""
+class Speedometer:
+    """A row covers the steps since the last one, without validation."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.module)
-        self.run, self.device = recorder.run, recorder.ranks.device
+    def __init__(self, batch_size: int, device: torch.device, log: Log, loggers: UserLoggers) -> None:
+        self.batch_size, self.device, self.log, self.loggers = batch_size, device, log, loggers
         self.images_per_second: float | None = None
-        self._restart()
+        self.restart(0)
 
-    def on_train_epoch_start(self, *hook: Any) -> None:
-        self._restart()
+    def restart(self, step: int) -> None:
+        self._started = self._idle_since = time.perf_counter()
+        self.first_step, self._waited = step, 0.0
 
-    def on_train_batch_start(self, *hook: Any) -> None:
-        self._waited += time.perf_counter() - self._idle_since
-
-    def on_train_batch_end(self, *hook: Any) -> None:
-        super().on_train_batch_end(*hook)
+    def start_waiting(self) -> None:
         self._idle_since = time.perf_counter()
 
-    def on_step_end(self, step: int) -> None:
-        steps, device_has_caught_up = step - self._first_step, not self.module.results
-        if device_has_caught_up and (steps >= _STEPS_PER_ROW or self.module.plan.validates_at(step)):
-            seconds = time.perf_counter() - self._started
-            self.images_per_second = steps * self.module.settings.data.batch_size / seconds
-            row = {"step": step, "speed/images_per_second": self.images_per_second}
-            row |= {
-                "speed/data_wait_share": self._waited / seconds,
-                "speed/peak_memory_mb": self._peak_bytes() / 1e6,
-            }
-            self.run.speed.append([row])
-            self._restart()
+    def stop_waiting(self) -> None:
+        self._waited += time.perf_counter() - self._idle_since
 
-    def _restart(self) -> None:
-        self._started = self._idle_since = time.perf_counter()
-        self._first_step, self._waited = self.module.step, 0.0
+    def write_row(self, step: int) -> None:
+        """Call it only when the device has caught up with the host."""
+        seconds = time.perf_counter() - self._started
+        self.images_per_second = (step - self.first_step) * self.batch_size / seconds
+        row = {
+            "step": step,
+            "speed/images_per_second": self.images_per_second,
+            "speed/data_wait_share": self._waited / seconds,
+            "speed/peak_memory_mb": self._peak_bytes() / 1e6,
+        }
+        self.log.append([row])
+        self.loggers.send([row])
+        self.restart(step)
 
     def _peak_bytes(self) -> int:
         if self.device.type == "cuda":

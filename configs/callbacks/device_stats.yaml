@@ -1,0 +1,3 @@
+# Log the memory and load of the device.
+device_stats:
+  _target_: lightning.pytorch.callbacks.DeviceStatsMonitor

@@ -1,0 +1,1 @@
+# None beyond vitmask's own.

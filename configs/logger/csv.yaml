@@ -1,0 +1,5 @@
+# csv/metrics.csv in the run directory.
+csv:
+  _target_: lightning.pytorch.loggers.CSVLogger
+  name: csv
+  version: ""

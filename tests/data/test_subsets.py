@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from tests import datasets
+from vitmask.data.sources.open import open_dataset
+from vitmask.errors import DataError
+from vitmask.settings import DataSettings
+
+
+def opened(**data):
+    return open_dataset(DataSettings.parse(data | ({"name": "folder"} if "root" in data else {})))
+
+
+def names(split):
+    return {split.name(index) for index in range(len(split.labels))}
+
+
+def test_a_fraction_takes_that_share_of_each_class_and_follows_its_own_seed():
+    whole, tenth = opened(), opened(train_fraction=0.1)
+    assert np.bincount(tenth.train.labels).tolist() == np.round(np.bincount(whole.train.labels) / 10).tolist()
+    assert names(tenth.train) < names(opened(train_fraction=0.2).train)
+    assert tenth.train.fingerprint() == opened(train_fraction=0.1).train.fingerprint()
+    assert tenth.train.fingerprint() != opened(train_fraction=0.1, subset_seed=1).train.fingerprint()
+    assert tenth.val.fingerprint() == whole.val.fingerprint()
+    assert len(opened(train_fraction=1e-9).train.labels) == 10
+
+
+@pytest.mark.parametrize(
+    ("classes", "kept"),
+    [(2, ["T-shirt/top", "Trouser"]), (["Bag", 3, "Trouser"], ["Trouser", "Dress", "Bag"])],
+)
+def test_chosen_classes_keep_their_own_images(classes, kept):
+    whole, subset = opened(), opened(classes=classes)
+    assert subset.classes == kept
+    for name, split in subset.splits().items():
+        original = whole.splits()[name]
+        indices = [index for index, label in enumerate(original.labels) if whole.classes[label] in kept]
+        assert [kept[label] for label in split.labels] == [whole.classes[original.labels[i]] for i in indices]
+        assert np.array_equal(split.pixels(5), original.pixels(indices[5]))
+
+
+@pytest.mark.parametrize(("classes", "message"), [(11, "more than the 10"), (["Bags"], "closest are Bag")])
+def test_classes_that_are_not_there_are_refused(classes, message):
+    with pytest.raises(DataError, match=message):
+        opened(classes=classes)
+
+
+def test_the_test_split_serves_when_it_is_chosen_or_there_is_no_other(tmp_path):
+    root = datasets.folders(tmp_path)
+    datasets.write(root / "test" / datasets.WNIDS[1] / "a.jpg", datasets.encoded(datasets.picture(0)))
+    assert len(opened(root=str(root)).val.labels) == 5
+    assert opened(root=str(root), val_split="test").val.labels.tolist() == [1]
+    (root / "val").rename(root / "holdout")
+    assert "validating on test, as there is no val" in opened(root=str(root)).summary()
+    assert len(opened(root=str(root), val_split="holdout").val.labels) == 5
+    with pytest.raises(DataError, match="no val split"):
+        opened(root=str(root), val_split="val")

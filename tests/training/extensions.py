@@ -1,0 +1,118 @@
+"""A user's own callbacks, logger, model and data. Runs load them by path."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import lightning
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import Logger
+from torch import nn
+from torchvision import transforms
+
+from vitmask.data.sources.sample import open_sample
+
+
+class Counter(lightning.Callback):
+    """Logs from every kind of hook, and keeps a state that `weights_only` would refuse."""
+
+    def __init__(self, start=0):
+        self.counts = {"batches": np.int64(start), "epochs": 0, "validations": 0, "where": Path(".")}
+
+    def on_train_epoch_start(self, trainer, module):
+        self.counts["epochs"] += 1
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.counts["batches"] += 1
+        seen = {"batches": self.counts["batches"], "index": batch_idx, "global_step": trainer.global_step}
+        self.log_dict({f"my/{name}": float(value) for name, value in seen.items()})
+
+    def on_validation_epoch_end(self, trainer, module):
+        self.counts["validations"] += 1
+        self.log("my/validations", float(self.counts["validations"]), sync_dist=True)
+        self.log("my/error", 100 - trainer.callback_metrics["val/top1"], sync_dist=True)
+
+    def on_train_epoch_end(self, trainer, module):
+        self.log("my/epochs", float(self.counts["epochs"] * 100 + trainer.current_epoch), sync_dist=True)
+
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = state
+
+
+class Stop(lightning.Callback):
+    """Asks to stop at a step, from one hook and on one rank."""
+
+    def __init__(self, step, hook="on_train_batch_end", rank=0):
+        def stop(trainer, *rest):
+            trainer.should_stop |= trainer.global_step == step and trainer.global_rank == rank
+
+        setattr(self, hook, stop)
+
+
+class Interrupt(lightning.Callback):
+    """Sends SIGTERM during the step in INTERRUPT_AT, so that a test can stop a run at an exact place."""
+
+    def on_train_batch_end(self, trainer, *rest):
+        if str(trainer.global_step) == os.environ.get("INTERRUPT_AT") and trainer.is_global_zero:
+            signal.raise_signal(signal.SIGTERM)
+
+
+class Lines(Logger):
+    name, version = "lines", ""
+
+    def __init__(self, save_dir, name):
+        self.file = Path(save_dir) / name
+
+    def log_metrics(self, metrics, step=None):
+        with self.file.open("a") as file:
+            print(json.dumps({"step": step, **metrics}), file=file)
+
+    def log_hyperparams(self, params):
+        self.file.with_suffix(".config").write_text(json.dumps(params))
+
+
+class Net(nn.Module):
+    def __init__(self, num_classes, width=8, act=None):
+        super().__init__()
+        self.embed, self.act = nn.Conv2d(3, width, 7, 7), act or nn.Identity()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, num_classes)
+
+    def forward(self, images):
+        tokens = self.act(self.embed(images)).flatten(2).mT
+        query, key, value = self.qkv(tokens)[:, None].chunk(3, -1)
+        return self.out(F.scaled_dot_product_attention(query, key, value).mean((1, 2)))
+
+
+class Items(torch.utils.data.Dataset):
+    def __init__(self, split, count, transform):
+        self.split, self.count, self.transform = split, count, transform
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.transform(self.split.images[index]), self.split.labels[index]
+
+
+FORMS = {
+    "array": lambda image: image,
+    "pil": transforms.ToPILImage(),
+    "uint8": lambda image: torch.from_numpy(image)[None],
+    "float": transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]),
+    "random": transforms.Compose([transforms.ToTensor(), transforms.RandomCrop(28, padding=4)]),
+}
+
+
+def fashion(form="pil", count=6000):
+    sample = open_sample()
+    return Items(sample.train, count, FORMS[form]), Items(sample.val, 60, FORMS[form])
+
+
+def split_at_random():
+    return torch.utils.data.random_split(fashion("random", 100)[0], [80, 20])

@@ -1,0 +1,67 @@
+"""This package's uses of torch's private names. tests/test_compat.py has a test for each."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+
+# torch hands all of multi_head_attention_forward to a mode, which hides the SDPA call inside it. This copy
+# does not. torch.overrides.redispatch_function replaces it once every supported release has that.
+multi_head_attention_body = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    # Given a __name__, the compiler would look these up in the module of that name.
+    {name: item for name, item in vars(F).items() if name != "__name__"}
+    | {"has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+
+def current_function_mode() -> TorchFunctionMode | None:
+    """The innermost active mode. A public view of the mode stack would replace this."""
+    return _get_current_function_mode()
+
+
+def outside_function_mode() -> AbstractContextManager[Any]:
+    """A block in which the innermost mode is off. A public way to suspend a mode would replace this."""
+    return _pop_mode_temporarily()
+
+
+def call_with_side_effects(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A call, while compiling, that may enter a mode inside a checkpoint.
+
+    It can go once the compiler sees that a mode which is left again has no side effect.
+    """
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return unchecked(function, *args, **kwargs)
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a TorchDispatchMode is active. A public query for that would replace this."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def softmax_backward(grad_weights: Tensor, weights: Tensor) -> Tensor:
+    """weights * (grad_weights - sum(weights * grad_weights)) in one pass; written out, it takes three."""
+    return torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+
+
+def cpu_has_avx512_bf16() -> bool:
+    """torch.cpu.get_capabilities replaces this once every supported release has it."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def cpu_has_bf16() -> bool:
+    """Whether the CPU multiplies bf16 natively. torch.cpu.get_capabilities will replace this too."""
+    return cpu_has_avx512_bf16() or torch.cpu._is_amx_tile_supported()
+
+
+def enable_amx() -> bool:
+    """Whether this process may use AMX, after asking the system. A public call to ask would replace this."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()

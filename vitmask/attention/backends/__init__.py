@@ -1,0 +1,1 @@
+"""The backends that compute softmax attention: `sdpa`, `reference` and `masked_safe`."""

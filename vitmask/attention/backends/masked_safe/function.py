@@ -1,0 +1,134 @@
+"""The `masked_safe` function and its autograd rule. docs/attention.md lists its guarantees."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from vitmask.attention.backends.masked_safe import operators
+from vitmask.attention.backends.masked_safe.dispatch import kernel_for
+from vitmask.attention.call import Call
+from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
+from vitmask.errors import AttentionError
+
+
+def masked_safe(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention with exact zeros on fully masked rows, no leak from padding, and linear memory.
+
+    Args:
+        query: (..., L, E).
+        key: (..., S, E).
+        value: (..., S, Ev).
+        attn_mask: Broadcasts to (..., L, S). True allows a position, and a float is added to its score.
+        dropout_p: The share of the weights to drop.
+        is_causal: Query i sees keys 0 to i. It may be combined with a mask.
+        scale: The factor of the scores; by default 1/sqrt(E).
+        enable_gqa: Key and value may have fewer heads than query.
+
+    Returns:
+        (..., L, Ev), as from torch's `scaled_dot_product_attention`.
+    """
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_autocast_sees_it()
+    call = call.with_repeated_heads()
+    batch = _validated_batch_shape(call)
+    query, key, value = (_as_4d(tensor.expand(*batch, -1, -1), batch) for tensor in call[:3])
+    if attn_mask is not None:
+        if not attn_mask.requires_grad:
+            attn_mask = without_broadcast_copies(attn_mask)
+        attn_mask = _as_4d(attn_mask, batch)
+    # Backward redraws the dropped weights from this seed, so that no (L, S) tensor is kept.
+    seed = torch.randint(2**62, (), device="cpu") if dropout_p > 0 else None
+    output = _MaskedSafe.apply(query, key, value, attn_mask, seed, dropout_p, is_causal, call.softmax_scale())
+    return output.reshape(*batch, *output.shape[-2:])
+
+
+class _MaskedSafe(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float,
+    ) -> Tensor:
+        ctx.mask_needs_grad = mask is not None and mask.requires_grad
+        ctx.options = (dropout_p, is_causal, scale, ctx.mask_needs_grad)
+        output, row_stats, mask_copy = operators.forward(query, key, value, mask, seed, *ctx.options)
+        mask = None if mask is None else mask_copy
+        ctx.save_for_backward(query, key, value, mask, seed, output, row_stats)
+        if not torch.compiler.is_compiling():
+            ctx.kernel = kernel_for(query, key, value, mask, dropout_p, is_causal, ctx.mask_needs_grad)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        *grads, grad_mask = operators.backward(grad_output, *ctx.saved_tensors, *ctx.options)
+        return *grads, grad_mask if ctx.mask_needs_grad else None, None, None, None, None
+
+
+def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """(..., rows, columns) -> (B, H, rows, columns), keeping broadcast axes at size 1 where possible."""
+    rank = max(len(batch), 2) + 2
+    tensor = tensor.reshape((1,) * (rank - tensor.ndim) + tuple(tensor.shape))
+    if rank > 4 and math.prod(tensor.shape[:-3]) != 1:
+        tensor = tensor.expand(*batch[:-1], -1, -1, -1)
+    return tensor.flatten(0, -4)
+
+
+def _validated_batch_shape(call: Call) -> tuple[int, ...]:
+    query, key, value, mask = call[:4]
+    if not query.dtype == key.dtype == value.dtype or not query.is_floating_point():
+        raise AttentionError(
+            f"query, key and value need one floating-point dtype, but are {query.dtype}, {key.dtype} and "
+            f"{value.dtype}. Cast them, or call under autocast."
+        )
+    if not 0 <= call.dropout_p <= 1:
+        raise AttentionError(f"dropout_p must be between 0 and 1, but is {call.dropout_p}.")
+    batch = _broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    if (
+        batch is None
+        or min(query.ndim, key.ndim, value.ndim) < 2
+        or query.shape[-1] != key.shape[-1]
+        or key.shape[-2] != value.shape[-2]
+    ):
+        raise AttentionError(
+            f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)} do not fit "
+            "(..., L, E), (..., S, E) and (..., S, Ev). For fewer key heads, pass enable_gqa=True."
+        )
+    if mask is not None:
+        require_mask_dtype(mask)
+        scores = (*batch, query.shape[-2], key.shape[-2])
+        if _broadcast(mask.shape, scores) != scores:
+            raise AttentionError(
+                f"The mask {tuple(mask.shape)} does not broadcast to the scores {scores}. "
+                "A (batch, keys) padding mask goes in as mask[:, None, None, :]."
+            )
+    return batch
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Like torch.broadcast_shapes, but None on a mismatch, and without its import of SymPy."""
+    result = [1] * max(len(shape) for shape in shapes)
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] != 1 and shape[axis] != result[axis]:
+                return None
+    return tuple(result)

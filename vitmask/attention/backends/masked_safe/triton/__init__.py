@@ -1,0 +1,1 @@
+"""`masked_safe` for NVIDIA GPUs, in Triton."""

@@ -1,0 +1,137 @@
+"""Find runs and read them into arrays."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitmask.errors import RunError
+from vitmask.runs.directory import Record, RunDirectory, relocated
+from vitmask.runs.logs import Row
+from vitmask.runs.recipe import recipe_of
+from vitmask.settings import backend_title
+from vitmask.settings.keys import flatten
+
+
+@dataclass(frozen=True)
+class Omission:
+    """A run that has no part in an outcome, and why."""
+
+    path: Path
+    kind: str  # failed, unfinished, unpaired, duplicate, unreadable or evaluation
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A training run's record and logs."""
+
+    path: Path
+    record: Record
+    steps: np.ndarray
+    losses: np.ndarray  # at those steps; NaN where it was not finite
+    validations: list[Row]
+    probes: list[Row]
+    speed: list[Row]
+
+    @property
+    def seed(self) -> int:
+        return self.record["config"]["seed"]
+
+    @property
+    def attention(self) -> dict[str, Any]:
+        return self.record["config"]["attention"]
+
+    @property
+    def title(self) -> str:
+        return backend_title(self.attention)
+
+    @property
+    def is_control(self) -> bool:
+        return self.attention["name"] == "control"
+
+    @property
+    def finished(self) -> bool:
+        return self.record["status"] == "finished" and bool(self.validations)
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]) if len(self.steps) else 0
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.finished and self.last_step < self.record["steps"]
+
+    def callbacks(self) -> dict[str, Any]:
+        config = relocated(self.record["config"], self.record.get("directory"), ".")
+        return flatten(config.get("callbacks", {}), "callbacks.")
+
+    def setting(self) -> dict[str, Any]:
+        """All that decides the result, apart from attention and the seed."""
+        recipe = recipe_of(self.record["config"]) | {
+            "data fingerprint": "/".join(self.record["data"]["fingerprint"].values()),
+            "first step": self.record.get("first_step", 0),
+            "model code": self.record.get("model_source"),
+        }
+        return {
+            key: value for key, value in recipe.items() if key != "seed" and not key.startswith("attention.")
+        }
+
+    def omission(self) -> Omission:
+        """For a run that did not finish."""
+        if self.record["status"] == "failed":
+            return Omission(self.path, "failed", self.record.get("error", ""))
+        if self.record["status"] == "finished":
+            return Omission(self.path, "unfinished", "It has no validation.")
+        reached = f"{self.last_step:,} of {self.record.get('steps', 0):,} steps"
+        return Omission(self.path, "unfinished", f"Its status is {self.record['status']}, after {reached}.")
+
+
+def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
+    runs, omissions = [], []
+    for path in _run_directories(folders):
+        directory = RunDirectory(path)
+        try:
+            record = directory.read()
+            if record.get("kind") == "eval":
+                omissions.append(Omission(path, "evaluation", "It is not a training run."))
+            elif "data" not in record:
+                omissions.append(Omission(path, "failed", record.get("error", "It never started.")))
+            else:
+                runs.append(_load(directory, record))
+        except RunError as error:
+            omissions.append(Omission(path, "unreadable", str(error)))
+    return runs, omissions
+
+
+def _run_directories(folders: list[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise RunError(f"There is no folder {folder}. Give the directories of runs or sweeps.")
+        inside: dict[Path, Path] = {}
+        visited = set()
+        for parent, children, files in os.walk(folder, followlinks=True):
+            real, is_run = Path(parent).resolve(), bool({"run.json", "metrics.jsonl"} & set(files))
+            children[:] = [] if is_run or real in visited else sorted(c for c in children if c[0] != ".")
+            visited.add(real)
+            inside |= {real: Path(parent)} if is_run else {}
+        if not inside:
+            raise RunError(
+                f"There is no run.json in or under {folder}. Give the directories of runs or sweeps."
+            )
+        found |= inside
+    return list(found.values())
+
+
+def _load(directory: RunDirectory, record: Record) -> Run:
+    rows = directory.metrics.read()
+    training = [row for row in rows if "train/loss" in row]
+    steps = np.array([row["step"] for row in training], dtype=np.int64)
+    losses = np.array([row["train/loss"] for row in training], dtype=np.float64)
+    validations = [row for row in rows if "val/top1" in row]
+    return Run(
+        directory.path, record, steps, losses, validations, directory.probes.read(), directory.speed.read()
+    )

@@ -1,0 +1,1 @@
+"""From images to batches: order, cropping, augmentation, mixing, loading and normalising."""

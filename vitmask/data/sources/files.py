@@ -1,0 +1,167 @@
+"""Open a data set on disk, read-only and in place, and refuse whatever would mislabel it."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vitmask.data.sources import layouts
+from vitmask.data.sources.classes import in_label_order
+from vitmask.data.sources.dataset import Dataset, UnreadableImageError, spread
+from vitmask.data.sources.decoding import decode
+from vitmask.data.sources.index import Index
+from vitmask.data.sources.label_files import DEVKIT, SOLUTION, find_labels
+from vitmask.data.sources.layouts import Location
+from vitmask.data.sources.manifest import read_manifest
+from vitmask.errors import DataError
+from vitmask.terminal import some_of, warn
+
+_MAX_CLASS_INDEX = 1_000_000
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    """A split whose images are files, or members of tar archives."""
+
+    index: Index
+    base: str
+    prefix: str  # from the root to `base`
+    labels: np.ndarray
+    max_pixels: int
+
+    def name(self, index: int) -> str:
+        return os.path.normpath(f"{self.prefix}/{self.index.name(index)}")
+
+    def content(self, index: int) -> bytes:
+        _, _, archive, offset, size = self.index.records[index].item()
+        path = f"{self.base}/{self.index.name(index)}" if archive < 0 else self.index.archives[archive]
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall() if archive < 0 else os.pread(file.fileno(), size, offset)
+        except OSError as error:
+            raise UnreadableImageError(error.strerror) from None
+
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        return decode(self.content(index), self.max_pixels)
+
+    def fingerprint(self) -> str:
+        """Every name and label, and the bytes of a spread of files: reading them all would take hours."""
+        digest = hashlib.sha256(self.index.names.data)
+        digest.update(self.labels.data)
+        for index in spread(len(self.labels)):
+            with suppress(UnreadableImageError):
+                digest.update(self.content(index))
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Scanned:
+    """A split whose labels still refer to its own list of classes."""
+
+    location: Location
+    index: Index
+    classes: list[str]
+    labels: np.ndarray
+    label_file: Path | None = None
+
+
+def open_files(
+    root: Path, *, max_pixels: int, need_train: bool = True, val_split: str | None = None
+) -> Dataset:
+    """The data set in the folder `root`, in whichever layout it has.
+
+    Args:
+        max_pixels: A larger image counts as unreadable.
+        need_train: Without it, the training split only lends its class names, and `root` may be the split.
+        val_split: The split to validate on. By default `val`, or else `test`.
+    """
+    train_location, val_location = layouts.locate(root, "train"), layouts.locate(root, val_split or "val")
+    remark = f", validating on {val_split}" if val_split else ""
+    # Among other folders, and with no training split, `test` may be the name of a class.
+    if not (val_location or val_split) and (train_location or len(layouts.folders_in(root)) <= 1):
+        val_location = layouts.locate(root, "test")
+        remark = ", validating on test, as there is no val" if val_location else ""
+    if need_train and train_location is None:
+        raise layouts.missing_split(root, "train")
+    if val_location is None:
+        if train_location or val_split or layouts.parquet_files(root):
+            raise layouts.missing_split(root, val_split or "val")
+        val_location = layouts.in_folder(root)
+    val = _scan(root, val_location, "validation")
+    train = _scan(root, train_location, "training") if need_train and train_location else None
+
+    classes = _classes(root, train_location, train, val)
+    _require_known(val, train.classes if train and train.location.layout == layouts.SHARDS else classes)
+    if train and (empty := sorted(set(train.location.class_folders() or ()) - set(train.classes))):
+        warn(f"These training classes have no images, but keep their labels: {some_of(empty)}.")
+
+    def labelled(scanned: _Scanned) -> FileSplit:
+        position = {name: label for label, name in enumerate(classes)}
+        labels = np.array([position[name] for name in scanned.classes], np.int32)[scanned.labels]
+        base = scanned.location.base
+        return FileSplit(scanned.index, str(base), os.path.relpath(base, root), labels, max_pixels)
+
+    layout = " and ".join(dict.fromkeys(split.location.layout for split in (train, val) if split)) + remark
+    layout += f", validation labels from {val.label_file.name}" if val.label_file else ""
+    return Dataset(str(root), layout, classes, labelled(train) if train else None, labelled(val))
+
+
+def _scan(root: Path, location: Location, title: str) -> _Scanned:
+    index = location.index()
+    if not len(index.records):
+        raise DataError(
+            f"The {title} split is empty: there are no images in {location.base}. Check data.root."
+        )
+    labels = index.records["label"]
+    if location.layout == layouts.SHARDS and (manifest := read_manifest(root)):
+        return _Scanned(location, index, [manifest["classes"][int(name)] for name in index.classes], labels)
+    if "" not in index.classes:
+        return _Scanned(location, index, index.classes, labels)
+
+    loose = {i: index.name(i) for i in np.flatnonzero(labels == index.classes.index("")).tolist()}
+    found = find_labels(layouts.label_folders(root, location)) if title == "validation" else None
+    if found is None:
+        files = f", or put {SOLUTION} (Kaggle) or {DEVKIT}.tar.gz (official) in {root}"
+        raise DataError(
+            f"{len(loose):,} {title} images in {location.base} have no label, because they are in no class "
+            f"folder ({some_of(loose.values(), 2)}). Sort them into class folders"
+            f"{files if title == 'validation' else ''}."
+        )
+    label_file, class_of = found
+    if unlisted := [name for name in loose.values() if Path(name).stem not in class_of]:
+        raise DataError(
+            f"{label_file} has no label for {some_of(unlisted)}. Add their rows, or remove the images."
+        )
+    names = [
+        class_of[Path(loose[i]).stem] if i in loose else index.classes[label]
+        for i, label in enumerate(labels)
+    ]
+    classes, labels = np.unique(names, return_inverse=True)
+    return _Scanned(location, index, classes.tolist(), labels, label_file)
+
+
+def _classes(root: Path, train_location: Location | None, train: _Scanned | None, val: _Scanned) -> list[str]:
+    """The training split decides, so that a class missing from validation shifts no label."""
+    if manifest := read_manifest(root):
+        return manifest["classes"]
+    decisive = train or val
+    if decisive.location.layout == layouts.SHARDS:  # their indices are the labels already
+        if (highest := max(map(int, decisive.classes))) > _MAX_CLASS_INDEX:
+            raise DataError(
+                f"The shards hold the class {highest}. A .cls member is an index, counted from 0."
+            )
+        return [str(label) for label in range(highest + 1)]
+    if train_location is not None:
+        return in_label_order(train_location.class_folders() or train_location.index().classes)
+    return in_label_order([*val.classes, *(val.location.class_folders() or ())])
+
+
+def _require_known(val: _Scanned, classes: list[str]) -> None:
+    if unknown := sorted(set(val.classes) - set(classes)):
+        raise DataError(
+            f"The validation split has classes that the training split lacks: {some_of(unknown)}. "
+            f"Give both the same class names, or remove those from {val.label_file or val.location.base}."
+        )

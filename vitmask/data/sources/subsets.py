@@ -1,0 +1,69 @@
+"""Subsets of a data set: some of its classes, or a share of each."""
+
+import difflib
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vitmask.data.sources.dataset import Dataset, Split
+from vitmask.errors import DataError
+
+
+@dataclass(frozen=True)
+class _Subset:
+    whole: Split
+    indices: np.ndarray
+    labels: np.ndarray
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.indices[index]))
+
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        return self.whole.pixels(int(self.indices[index]), seed)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.whole.fingerprint().encode() + self.indices.tobytes()).hexdigest()[:16]
+
+
+def with_classes(dataset: Dataset, wanted: int | list[int | str]) -> Dataset:
+    """The first `wanted` classes, or those listed by name or index. They keep their order in the data set."""
+    total = len(dataset.classes)
+    if isinstance(wanted, int) and wanted > total:
+        raise DataError(f"data.classes={wanted} is more than the {total:,} classes of {dataset.title}.")
+    kept = range(wanted) if isinstance(wanted, int) else sorted({_label(dataset, name) for name in wanted})
+
+    def narrowed(split: Split, title: str) -> Split:
+        indices = np.flatnonzero(np.isin(split.labels, kept))
+        if not len(indices):
+            raise DataError(f"The {title} split has no image of data.classes={wanted}. Choose other classes.")
+        return _Subset(split, indices, np.searchsorted(kept, split.labels[indices]))
+
+    return replace(
+        dataset,
+        layout=f"{dataset.layout}, {len(kept):,} of {total:,} classes",
+        classes=[dataset.classes[label] for label in kept],
+        train=dataset.train and narrowed(dataset.train, "training"),
+        val=narrowed(dataset.val, "validation"),
+    )
+
+
+def with_train_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset:
+    """That share of each class, and at least one image. With one seed, a larger share holds a smaller."""
+    if dataset.train is None:
+        return dataset
+    labels = dataset.train.labels
+    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
+    by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels).cumsum())
+    indices = np.sort(np.concatenate([own[: max(1, round(fraction * len(own)))] for own in by_class]))
+    layout = f"{dataset.layout}, {100 * fraction:g}% of each class"
+    return replace(dataset, layout=layout, train=_Subset(dataset.train, indices, labels[indices]))
+
+
+def _label(dataset: Dataset, name: int | str) -> int:
+    if str(name) in dataset.classes:
+        return dataset.classes.index(str(name))
+    if isinstance(name, int) and 0 <= name < len(dataset.classes):
+        return name
+    close = ", ".join(difflib.get_close_matches(str(name), dataset.classes, cutoff=0))
+    raise DataError(f"data.classes lists {name}, which {dataset.title} lacks. The closest are {close}.")

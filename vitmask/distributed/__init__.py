@@ -1,0 +1,1 @@
+"""Devices, ranks and signals, and starting and supervising the processes of a job."""

@@ -1,0 +1,112 @@
+"""Which devices and precision a job gets, and this process's place among its ranks."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vitmask.errors import ConfigError
+from vitmask.settings import TrainerSettings
+
+_DTYPES = {"32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+@dataclass(frozen=True)
+class RankAddress:
+    """One process's place among a job's ranks, and where it meets the others."""
+
+    rank: int = 0
+    local_rank: int = 0
+    rendezvous: str = ""  # an address for torch.distributed; empty for a lone process
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """torchrun, srun or submitit, which has started every rank already."""
+
+    name: str
+    address: RankAddress
+    world: int
+    per_node: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The devices and the precision of a job."""
+
+    gpus: tuple[int, ...]  # on each node; empty on CPUs
+    per_node: int
+    nodes: int
+    precision: str
+
+    @property
+    def world(self) -> int:
+        return self.per_node * self.nodes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def summary(self) -> str:
+        kind = "GPU" if self.gpus else "CPU rank"
+        devices = f"{self.world} {kind}s" if self.world > 1 else "1 GPU" if self.gpus else "the CPU"
+        nodes = f" across {self.nodes} nodes" if self.nodes > 1 else ""
+        return f"{'float32' if self.precision == '32' else self.precision} on {devices}{nodes}"
+
+    def device(self, address: RankAddress) -> torch.device:
+        return torch.device("cuda", self.gpus[address.local_rank]) if self.gpus else torch.device("cpu")
+
+
+def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardware:
+    available = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
+    if not available and (trainer.accelerator in ("gpu", "cuda") or isinstance(trainer.devices, list)):
+        raise ConfigError(
+            "A GPU was asked for, but torch finds none. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            "or train on the CPU with trainer.accelerator=cpu and a number for trainer.devices."
+        )
+    if isinstance(trainer.devices, list):
+        ids = trainer.devices
+    elif isinstance(trainer.devices, int) and trainer.devices > 0:
+        ids = list(range(trainer.devices))
+    else:
+        ids = list(
+            range(launcher.per_node if launcher else 1 if trainer.devices is None else max(available, 1))
+        )
+    if available and (max(ids) >= available or len(set(ids)) < len(ids)):
+        raise ConfigError(
+            f"The job needs the GPUs {ids}, and torch finds {available}. Lower trainer.devices, or check "
+            "CUDA_VISIBLE_DEVICES: every rank must see all the GPUs of its node."
+        )
+    nodes = trainer.num_nodes or (launcher.world // launcher.per_node if launcher else 1)
+    if launcher is None and nodes > 1:
+        raise ConfigError(
+            f"trainer.num_nodes={nodes} needs torchrun or srun to start the ranks on each node."
+        )
+    if launcher and (len(ids) != launcher.per_node or len(ids) * nodes != launcher.world):
+        raise ConfigError(
+            f"{launcher.name} started {launcher.world} ranks, {launcher.per_node} on this node, but the "
+            f"config asks for trainer.devices={len(ids)} on trainer.num_nodes={nodes}. "
+            "Make them agree, or leave both out."
+        )
+    gpus = tuple(ids) if available else ()
+    if trainer.tf32 and not gpus:
+        raise ConfigError("trainer.tf32=true is for GPUs, and this job runs on the CPU. Leave it out.")
+    return Hardware(gpus, len(ids), nodes, _precision(trainer.precision, gpus))
+
+
+def require_even_split(batch_size: int, world: int, accumulate: int) -> None:
+    if batch_size % (parts := world * accumulate):
+        sizes = " or ".join(str(n * parts) for n in (batch_size // parts, batch_size // parts + 1) if n)
+        raise ConfigError(
+            f"data.batch_size={batch_size} does not divide among {world} device(s) with "
+            f"trainer.accumulate_grad_batches={accumulate}. Use a multiple of {parts}, such as {sizes}."
+        )
+
+
+def _precision(asked: str, gpus: tuple[int, ...]) -> str:
+    if not gpus or asked not in ("auto", "bf16-mixed"):
+        return "32" if asked == "auto" else asked
+    if all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus):
+        return "bf16-mixed"
+    if asked == "auto":
+        return "32"
+    raise ConfigError("This GPU has no bf16 arithmetic. Use trainer.precision=16-mixed or 32.")

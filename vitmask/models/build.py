@@ -1,0 +1,157 @@
+"""Build the model that the settings describe: one of timm's, or the user's own."""
+
+import difflib
+from typing import Any
+
+import timm
+import torch
+from timm.layers import to_2tuple
+from timm.models.naflexvit import NaFlexVit
+from torch import nn
+
+from vitmask.errors import ConfigError
+from vitmask.models import big_vision
+from vitmask.settings import ModelSettings
+from vitmask.settings.keys import unknown_key
+from vitmask.targets import Instantiate, parameters_of
+
+MICRO = "vit_micro"
+_MICRO_BASE = "vit_tiny_patch16_224"
+_MICRO_ARGUMENTS = {
+    "img_size": 28,
+    "embed_dim": 64,
+    "depth": 4,
+    "num_heads": 4,
+    "class_token": False,
+    "global_pool": "avg",
+}
+_ARCHITECTURE_KEYS = ("name", "positions", "pre_logits", "init", "norm_eps")
+_REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, KeyError)
+
+
+def build_model(
+    settings: ModelSettings, outputs: int, *, native: bool = False, instantiate: Instantiate | None = None
+) -> nn.Module:
+    """A model that is freshly initialised from torch's global generator.
+
+    Args:
+        outputs: The number of classes.
+        native: Build it as a NaFlexVit, for images of their own shapes.
+        instantiate: Builds a model that has a `_target_`.
+    """
+    if settings.target:
+        assert instantiate is not None
+        model, settings = _own_model(settings, outputs, instantiate)
+    else:
+        model = _timm_model(settings, outputs, native)
+    if native and not isinstance(model, NaFlexVit):
+        raise _not_native(settings.title)
+    _customise(model, settings)
+    return model
+
+
+def timm_arguments(settings: ModelSettings, native: bool) -> tuple[str, dict[str, Any]]:
+    """The name and the arguments for `timm.create_model`."""
+    name, arguments = settings.name, settings.arguments
+    if name == MICRO:
+        # Smaller patches when native, so that items of different outlines differ in length.
+        name, arguments = _MICRO_BASE, _MICRO_ARGUMENTS | {"patch_size": 4 if native else 7} | arguments
+    return name, arguments | ({"use_naflex": True} if native else {})
+
+
+def stated_input(model: nn.Module) -> dict[str, Any]:
+    """What a model says of its input, with the keys of timm's `pretrained_cfg`. It may say nothing."""
+    config = dict(getattr(model, "pretrained_cfg", {}))
+    owners = getattr(model, "patch_embed", None), model, getattr(model, "config", None)
+    sizes = (getattr(owner, name, None) for owner in owners for name in ("img_size", "image_size"))
+    if size := next(filter(None, sizes), None):
+        config["input_size"] = (3, *to_2tuple(size))
+    return config
+
+
+def _own_model(
+    settings: ModelSettings, outputs: int, instantiate: Instantiate
+) -> tuple[nn.Module, ModelSettings]:
+    """The model, and the settings that are left to apply: one that its signature names is its own."""
+    assert settings.target is not None
+    named = parameters_of(settings.target, "model._target_")
+    taken = {
+        key: value for key, value in settings.changed().items() if key in _ARCHITECTURE_KEYS and key in named
+    }
+    config = {"_target_": settings.target, **settings.arguments, **taken}
+    model = instantiate(config, "model", num_classes=outputs)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model._target_ gave a {type(model).__name__}. Make it return a torch.nn.Module.")
+    return model, ModelSettings.parse(
+        {key: value for key, value in settings.plain().items() if key not in taken}
+    )
+
+
+def _timm_model(settings: ModelSettings, outputs: int, native: bool) -> nn.Module:
+    name, arguments = timm_arguments(settings, native)
+    _require_known(name)
+    if arguments.pop("pretrained", False) or "checkpoint_path" in arguments:
+        raise ConfigError(
+            "Load weights with model.weights=..., which checks them and follows their preprocessing."
+        )
+    try:
+        model = timm.create_model(name, num_classes=outputs, **arguments)
+    except _REFUSALS as error:
+        stray = next((key for key, value in arguments.items() if not _takes(name, key, value)), None)
+        if stray == "use_naflex":
+            raise _not_native(settings.name) from error
+        remedy = unknown_key(f"model.{stray}") if stray else "Check the model keys."
+        raise ConfigError(
+            f"timm cannot build {settings.name} with {settings.arguments}: {error!r}. {remedy}"
+        ) from error
+    config = dict(model.pretrained_cfg)  # type: ignore[arg-type]
+    if "img_size" in arguments:
+        config["input_size"] = (3, *to_2tuple(arguments["img_size"]))
+    vars(model)["pretrained_cfg"] = config | ({"crop_pct": 1.0} if settings.name == MICRO else {})
+    return model
+
+
+def _takes(name: str, key: str, value: Any) -> bool:
+    """Whether timm's model has that argument. Its functions take **kwargs, so only trying tells."""
+    try:
+        with torch.device("meta"):
+            timm.create_model(name, **{key: value})
+    except _REFUSALS as error:
+        return not isinstance(error, TypeError)
+    return True
+
+
+def _customise(model: Any, settings: ModelSettings) -> None:
+    if settings.positions == "sincos":
+        big_vision.use_sincos_positions(model)
+    if settings.pre_logits:
+        big_vision.add_pre_logits(model)
+    if settings.init == "big_vision":
+        big_vision.initialise_as_big_vision(model)
+    if settings.norm_eps is not None:
+        for module in model.modules():
+            if isinstance(module, nn.LayerNorm):
+                module.eps = settings.norm_eps
+    if settings.grad_checkpointing:
+        if not hasattr(model, "set_grad_checkpointing"):
+            raise ConfigError(
+                "model.grad_checkpointing calls set_grad_checkpointing(), as timm's models have it. Add "
+                f"that method to {type(model).__name__}, or leave the key out."
+            )
+        model.set_grad_checkpointing()
+
+
+def _require_known(name: str) -> None:
+    if not timm.is_model(name) or ":" in name:
+        close = difflib.get_close_matches(name, [MICRO, *timm.list_models()])
+        raise ConfigError(
+            f"timm has no model called {name}. "
+            + (f"Did you mean {' or '.join(close)}?" if close else "timm.list_models() lists them.")
+            + (" A Hub id goes in model.weights." if "/" in name else "")
+        )
+
+
+def _not_native(name: str) -> ConfigError:
+    return ConfigError(
+        f"input=native runs on timm's NaFlexVit, and {name} has no such form. Choose a vit_* model."
+    )

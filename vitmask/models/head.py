@@ -1,0 +1,44 @@
+"""The classifier's head: whether loaded weights keep theirs, and which output stands for which class."""
+
+from dataclasses import dataclass
+
+from vitmask.data.sources.classes import head_indices, imagenet_classes
+from vitmask.errors import ConfigError, WeightsError
+from vitmask.models.weights import Weights
+from vitmask.settings import ModelSettings
+from vitmask.terminal import some_of
+
+
+@dataclass(frozen=True)
+class Head:
+    """A classifier's outputs, and how they map to a data set's classes."""
+
+    outputs: int
+    indices: list[int]  # the output for each of the data's classes
+    classes: list[str] | None  # the name of each output
+    is_new: bool
+
+
+def choose_head(model: ModelSettings, classes: list[str], weights: Weights | None, *, training: bool) -> Head:
+    """The head of the weights if it knows these classes. Otherwise a new one, which only training can use."""
+    loaded = weights.outputs if weights else None
+    may_keep = model.num_classes in (None, loaded) and not model.new_head
+    if weights and loaded and may_keep and (indices := head_indices(classes, loaded, weights.classes)):
+        return Head(
+            loaded, indices, weights.classes or (classes if len(classes) == loaded else None), is_new=False
+        )
+    if weights and not training:
+        has = f"a classifier for {loaded:,} other classes" if loaded else "no classifier"
+        raise WeightsError(
+            f"{weights.source} has {has}, so it cannot score these {len(classes):,} ({some_of(classes, 3)}). "
+            "Point data.root at the classes it was trained on, or fine-tune it with `vitmask train`."
+        )
+    outputs = model.num_classes or len(classes)
+    if outputs == len(classes):
+        return Head(outputs, list(range(outputs)), classes, is_new=True)
+    if outputs == 1000 and (indices := head_indices(classes, outputs)) is not None:
+        return Head(outputs, indices, imagenet_classes(), is_new=True)
+    raise ConfigError(
+        f"model.num_classes={outputs} does not fit the data's {len(classes):,} classes. Leave it out; "
+        "it is for training a subset of ImageNet with the whole 1,000-way head."
+    )

@@ -1,0 +1,11 @@
+"""This package's uses of torch's private names. tests/test_compat.py has a test for each."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Every tensor in nested tuples, lists and dicts. A public `torch.utils.pytree` would replace this."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

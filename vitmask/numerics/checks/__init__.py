@@ -1,0 +1,1 @@
+"""The tests that `check_attention` runs on an attention function. `suite` lists them."""

@@ -1,0 +1,159 @@
+"""The inputs that `check_attention` tries."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitmask.attention.call import Call
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    call: Call
+    strided: bool = False
+
+
+@dataclass
+class Cases:
+    """Seeded inputs on one device, in one dtype."""
+
+    device: torch.device
+    dtype: torch.dtype
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, self.dtype)
+
+    def call(
+        self,
+        batch: int = 2,
+        heads: int = 3,
+        tokens: int = 24,
+        width: int = 32,
+        spread: float = 1,
+        **options: Any,
+    ) -> Call:
+        """`spread` is the standard deviation of the scores."""
+        query, key, value = (self.noise(batch, heads, tokens, width) for _ in range(3))
+        return Call(query * spread**0.5, key * spread**0.5, value, **options)
+
+    def padding(self, tokens: int = 24) -> Tensor:
+        """(2, 1, 1, tokens). Both images are padded, by different amounts."""
+        lengths = torch.tensor([tokens - 1 - tokens // 8, tokens // 3 + 1])
+        return (torch.arange(tokens) < lengths[:, None])[:, None, None].to(self.device)
+
+    def scattered(self, *shape: int) -> Tensor:
+        """A random square mask in which every query sees at least itself."""
+        return (self.noise(*shape) > 0) | torch.eye(shape[-1], dtype=torch.bool, device=self.device)
+
+    def as_bias(self, allowed: Tensor) -> Tensor:
+        return self.noise(*allowed.shape).masked_fill(~allowed, -torch.inf)
+
+    def ordinary(self) -> list[Case]:
+        shapes = [
+            (2, 3, 17, 32),
+            (2, 8, 8, 16),
+            (3, 2, 64, 64),
+            (2, 6, 197, 64),
+            (1, 2, 576, 64),
+            (2, 2, 1, 16),
+        ]
+        shapes += [(9, 12, 2, 128), (1, 1, 65, 72), (2, 16, 32, 32), (1, 1, 1025, 16)]
+        cases = [Case(f"shape {shape}", self.call(*shape)) for shape in shapes]
+        return [
+            *cases,
+            Case("a second call of one shape", self.call(*shapes[0])),
+            Case("small scores", self.call(spread=0.02)),
+            Case("scores of spread 4", self.call(tokens=197, spread=4)),
+            Case("strided views, as timm passes", self.call(), strided=True),
+        ]
+
+    def other_shapes(self) -> list[Case]:
+        call = self.call()
+        query, key, value = call[:3]
+        return [
+            Case("one query, as in attention pooling", call._replace(query=query[:, :, :1])),
+            Case("fewer queries than keys", call._replace(query=query[:, :, :7])),
+            Case("more queries than keys", Call(query, key[:, :, :7], value[:, :, :7])),
+            Case("another value width", call._replace(value=value[..., :16])),
+            Case("3-D inputs", Call(query[0], key[0], value[0])),
+        ]
+
+    def extreme_scores(self) -> list[Case]:
+        call = self.call()
+        offset = torch.zeros_like(call.query)
+        offset[..., 0] = 42  # 42 * 42 / sqrt(32) moves every score by 312
+        tied = torch.cat([call.key[:, :, :12]] * 2, dim=2)
+        return [
+            Case("scores of spread 16", self.call(tokens=197, spread=16)),
+            Case("scores of spread 64", self.call(tokens=64, spread=64)),
+            Case("scores near +300", Call(call.query + offset, call.key + offset, call.value)),
+            Case("scores near -300", Call(call.query - offset, call.key + offset, call.value)),
+            Case("tied maxima", Call(call.query * 4, tied, call.value)),
+            Case("all scores tied", Call(call.query * 0, call.key, call.value)),
+        ]
+
+    def scales(self) -> list[Case]:
+        return [Case(f"scale={scale}", self.call(scale=scale)) for scale in (0.05, 1.0)]
+
+    def boolean_masks(self) -> list[Case]:
+        cases = [
+            Case(f"padding at {tokens} tokens", self.call(2, 2, tokens, 64, attn_mask=self.padding(tokens)))
+            for tokens in (24, 64, 197, 576)
+        ]
+        for shape in [(24, 24), (2, 1, 24, 24), (2, 1, 24, 24), (2, 3, 24, 24), (1, 3, 24, 24)]:
+            cases.append(Case(f"a mask of shape {shape}", self.call(attn_mask=self.scattered(*shape))))
+        low = self.call(attn_mask=self.padding())
+        low.query[..., 0], low.key[..., 0] = -42, 42  # a weak fill value would now outscore every real key
+        return [
+            *cases,
+            Case("padding and scores near -300", low),
+            Case("padding on the left", self.call(tokens=300, attn_mask=self.padding(300).flip(-1))),
+            Case("padding and scores of spread 16", self.call(spread=16, attn_mask=self.padding())),
+            Case("padding and a scale", self.call(scale=0.3, attn_mask=self.padding())),
+        ]
+
+    def float_masks(self) -> list[Case]:
+        lowest = self.as_bias(self.padding()).clamp(min=torch.finfo(self.dtype).min)
+        return [
+            Case("a bias", self.call(attn_mask=self.noise(2, 3, 24, 24))),
+            Case("a large bias", self.call(attn_mask=self.noise(24, 24) * 4 - 150)),
+            Case("a bias with -inf", self.call(attn_mask=self.as_bias(self.scattered(2, 1, 24, 24)))),
+            Case("the lowest finite value", self.call(attn_mask=lowest)),
+            Case("a learned bias", self.call(attn_mask=self.noise(1, 3, 24, 24).requires_grad_())),
+        ]
+
+    def causal(self) -> list[Case]:
+        call = self.call(is_causal=True)
+        return [
+            Case("24 tokens", call),
+            Case("197 tokens", self.call(tokens=197, is_causal=True)),
+            Case("fewer queries than keys", call._replace(query=call.query[:, :, :7])),
+        ]
+
+    def grouped_heads(self) -> list[Case]:
+        call = self.call(heads=6, enable_gqa=True)
+        return [
+            Case(
+                f"6 query heads on {heads}",
+                call._replace(key=call.key[:, :heads], value=call.value[:, :heads]),
+            )
+            for heads in (2, 3, 1)
+        ]
+
+    def half_precision(self) -> list[Case]:
+        return [
+            Case("ordinary scores", self.call(2, 2, 197, 64)),
+            Case("padding", self.call(2, 2, 64, 64, attn_mask=self.padding(64))),
+        ]
+
+    def half_precision_stress(self) -> list[Case]:
+        call = self.call(2, 2, 64, 64)
+        forty = torch.full_like(call.query, 40)
+        return [
+            *(Case(f"scores of spread {spread}", self.call(2, 2, 197, 64, spread)) for spread in (16, 4)),
+            Case("q = k = 40", Call(forty, forty, call.value)),
+        ]

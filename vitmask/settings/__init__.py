@@ -1,0 +1,29 @@
+"""The config as typed, checked values. configs/base.yaml has each key's default and meaning."""
+
+from vitmask.settings.sections import (
+    AttentionSettings,
+    AugmentSettings,
+    CheckpointSettings,
+    Colour,
+    DataSettings,
+    LoggerSettings,
+    ModelSettings,
+    OptimSettings,
+    Settings,
+    backend_title,
+)
+from vitmask.settings.trainer import TrainerSettings
+
+__all__ = [
+    "AttentionSettings",
+    "AugmentSettings",
+    "CheckpointSettings",
+    "Colour",
+    "DataSettings",
+    "LoggerSettings",
+    "ModelSettings",
+    "OptimSettings",
+    "Settings",
+    "TrainerSettings",
+    "backend_title",
+]

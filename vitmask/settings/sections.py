@@ -1,0 +1,287 @@
+"""The sections of the config, each with the type of its keys and the rules between them."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    model_validator,
+)
+
+from vitmask.settings.base import OpenSection, Section
+from vitmask.settings.keys import CONFIGS, map_strings, unknown_key
+from vitmask.settings.trainer import TrainerSettings
+from vitmask.targets import absolute_address, short_name
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _absolute_if_local(weights: str) -> str:
+    return _absolute(weights) if os.path.exists(_absolute(weights)) else weights
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Folder = Annotated[str, AfterValidator(_absolute)]
+Target = Annotated[str | None, Field(alias="_target_")]
+Colour = tuple[float, float, float]
+
+
+class AttentionSettings(OpenSection):
+    section = "attention"
+
+    name: Literal["sdpa", "reference", "masked_safe", "control", "custom"]
+    fn: Annotated[str, AfterValidator(absolute_address)] | None
+    label: str | None
+
+    @model_validator(mode="after")
+    def _function_goes_with_custom(self) -> Self:
+        if self.name == "custom" and not self.fn:
+            raise ValueError("attention=custom needs attention.fn=pkg.module.name or path/file.py:name")
+        if self.name != "custom" and self.fn:
+            raise ValueError(f"attention.fn would be ignored by attention={self.name}; add attention=custom")
+        return self
+
+    @property
+    def title(self) -> str:
+        return backend_title(self.plain())
+
+
+def backend_title(attention: Mapping[str, Any]) -> str:
+    """A backend's name in reports, such as `reference+upcast`. The section need not be valid."""
+    is_custom = attention.get("name") == "custom"
+    options = [
+        key if value is True else f"{key}={value}"
+        for key, value in sorted(attention.items())
+        if key not in AttentionSettings.model_fields
+        and value is not None
+        and (is_custom or value is not False)
+    ]
+    name = short_name(str(attention["fn"])) if attention.get("fn") else attention.get("name", "sdpa")
+    return str(attention.get("label") or "+".join([name, *options]))
+
+
+class ModelSettings(OpenSection):
+    section = "model"
+
+    name: str
+    target: Target
+    weights: Annotated[str, AfterValidator(_absolute_if_local)] | None
+    follow_weights: bool
+    use_ema: bool
+    new_head: bool
+    num_classes: PositiveInt | None
+    positions: Literal["timm", "sincos"]
+    pre_logits: bool
+    init: Literal["timm", "big_vision"]
+    norm_eps: PositiveFloat | None
+    grad_checkpointing: bool
+
+    @property
+    def title(self) -> str:
+        return short_name(self.target) if self.target else self.name
+
+
+class DataSettings(OpenSection):
+    section = "data"
+
+    name: Literal["sample", "imagenet", "folder", "custom"]
+    target: Target
+    root: Folder | None
+    val_split: str | None
+    classes: PositiveInt | Annotated[list[StrictInt | str], Field(min_length=1)] | None
+    train_fraction: PositiveShare
+    subset_seed: Seed
+    batch_size: PositiveInt
+    workers: NonNegativeInt | None
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None
+    crop_pct: PositiveShare | None
+    interpolation: Literal["bicubic", "bilinear"] | None
+    mean: Colour | None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None
+    max_pixels: PositiveInt
+    max_unreadable: Share
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_data_is_called_custom(cls, values: Any) -> Any:
+        is_own = isinstance(values, Mapping) and values.get("_target_")
+        return {**values, "name": "custom"} if is_own else values
+
+    @model_validator(mode="after")
+    def _keys_go_with_their_source(self) -> Self:
+        if self.val_split and self.name in ("sample", "custom"):
+            raise ValueError("data.val_split names a folder in data.root, so it needs data=folder")
+        if self.target:
+            return self
+        self.refuse_arguments()
+        if self.name != "sample" and not self.root:
+            raise ValueError(f"data={self.name} needs data.root=PATH, the folder that holds train and val")
+        if self.name == "sample" and self.root:
+            raise ValueError(
+                "data.root would be ignored by the bundled sample; add data=imagenet or data=folder"
+            )
+        if self.root and not os.path.isdir(self.root):
+            raise ValueError(f"there is no folder {self.root}; point data.root at the one with train and val")
+        return self
+
+
+class InputSettings(Section):
+    section = "input"
+
+    name: Literal["fixed", "native"]
+    mask_queries: bool
+    max_patches: PositiveInt | None
+
+    @model_validator(mode="after")
+    def _masks_go_with_native(self) -> Self:
+        if self.name == "fixed" and (self.mask_queries or self.max_patches):
+            raise ValueError("fixed crops have no padding, so this key would do nothing; add input=native")
+        return self
+
+
+class AugmentSettings(Section):
+    section = "augment"
+
+    min_crop_area: PositiveShare | None
+    pad: Annotated[int, Field(ge=0, le=1024)]
+    flip: Share
+    rand_augment: Annotated[str, Field(pattern=r"^rand(-[a-z]+[0-9.]+)*$")] | None
+    erase: Share
+    mixup: NonNegativeFloat
+    cutmix: NonNegativeFloat
+    label_smoothing: Share
+    repeats: PositiveInt
+
+
+class OptimSettings(OpenSection):
+    section = "optim"
+
+    name: str
+    lr: NonNegativeFloat
+    min_lr: NonNegativeFloat
+    weight_decay: NonNegativeFloat
+    warmup_steps: NonNegativeInt | None
+    warmup_epochs: NonNegativeFloat
+    clip_norm: PositiveFloat | None
+    layer_decay: Share | None
+    ema_decay: Share | None
+
+
+class CheckpointSettings(Section):
+    section = "checkpoint"
+
+    every_n_steps: NonNegativeInt | None
+    keep_last: NonNegativeInt
+    monitor: str | None
+    mode: Literal["auto", "min", "max"]
+
+
+class ProbeSettings(Section):
+    section = "probes"
+
+    enabled: bool
+    every_n_steps: PositiveInt | None
+
+
+class LoggerSettings(OpenSection):
+    section = "logger"
+
+    name: str
+    target: Target
+    project: str | None
+    entity: str | None
+    group: str | None
+
+    @property
+    def mirrors_to_wandb(self) -> bool:
+        return self.name == "wandb"
+
+    def lightning_loggers(self) -> dict[str, dict[str, Any]]:
+        """The config of each Lightning logger, by its key."""
+        named = {name: value for name, value in self.arguments.items() if _names_target(value)}
+        loggers = {f"logger.{name}": config for name, config in named.items()}
+        if self.target:
+            taken = {*named, *(("name", "project", "entity", "group") if self.mirrors_to_wandb else ())}
+            loggers["logger"] = {key: value for key, value in self.changed().items() if key not in taken}
+        return loggers
+
+    @model_validator(mode="after")
+    def _every_key_has_a_logger(self) -> Self:
+        if self.target:
+            return self
+        if self.name not in ("wandb", "none"):
+            raise ValueError(f"logger.name={self.name} names no logger. Choose one with logger={self.name}")
+        for name, value in self.arguments.items():
+            if isinstance(value, dict):
+                _require_target("logger", name, value)
+            else:
+                raise ValueError(f"{unknown_key(f'logger.{name}')} A logger's own go under logger.NAME.")
+        return self
+
+
+def _names_target(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.get("_target_"))
+
+
+def _require_target(section: str, name: str, config: Any) -> None:
+    if not _names_target(config):
+        offered = (CONFIGS / section / f"{name}.yaml").exists()
+        remedy = (
+            f"{section}={name}" if offered else f"{section}.{name}._target_=pkg.Class or path/file.py:Class"
+        )
+        raise ValueError(f"{section}.{name} does not say what to build. Add {remedy}")
+
+
+def _enabled_callbacks(callbacks: Any) -> dict[str, Any]:
+    if not isinstance(callbacks or {}, dict):
+        raise ValueError("callbacks go by name, not in a list. Write callbacks.NAME._target_=pkg.Class")
+    enabled = {name: config for name, config in (callbacks or {}).items() if config is not None}
+    for name, config in enabled.items():
+        _require_target("callbacks", "NAME" if name == "_target_" else name, config)
+    return enabled
+
+
+class Settings(Section):
+    """The whole config of one job."""
+
+    seed: Seed
+    from_run: Folder | None
+    attention: AttentionSettings
+    model: ModelSettings
+    data: DataSettings
+    input: InputSettings
+    augment: AugmentSettings
+    optim: OptimSettings
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings
+    probes: ProbeSettings
+    logger: LoggerSettings
+    callbacks: Annotated[dict[str, Any], BeforeValidator(_enabled_callbacks)]
+
+    @model_validator(mode="after")
+    def _something_logs_the_monitor(self) -> Self:
+        scores = [f"val/{name}" for name in ("top1", "top5", "loss")]
+        scores += [score.replace("/", "/ema_") for score in scores if self.optim.ema_decay]
+        # What a callback logs is known only once it has.
+        if not self.callbacks and self.checkpoint.monitor not in (None, *scores, "train/loss"):
+            raise ValueError(
+                f"Nothing logs checkpoint.monitor={self.checkpoint.monitor}. Choose {' or '.join(scores)}"
+            )
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _targets_work_from_anywhere(cls, config: Any) -> Any:
+        return map_strings(config, lambda key, text: absolute_address(text) if key == "_target_" else text)

@@ -1,0 +1,67 @@
+"""Watches for troubles that matter only when they add up: idle gradients and unreadable images."""
+
+import numpy as np
+
+from vitmask.distributed.ranks import Ranks
+from vitmask.errors import DataError
+from vitmask.numerics.gradients import EXPLANATIONS
+from vitmask.runs.directory import RunDirectory
+from vitmask.terminal import some_of, warn
+from vitmask.training.datamodule import warn_unreadable
+
+_IDLE_STEPS = 10
+_MIN_IDLE_STEPS = 3  # below a zero-initialised head, the first step's gradients are rightly zero
+_ALWAYS_TOLERATED = 3
+
+
+class GradientWatch:
+    """Warns once about each parameter whose gradient stays zero or missing."""
+
+    def __init__(self, names: list[str], unused: list[str], steps: int) -> None:
+        self.names, self.unused = names, set(unused)
+        self.patience = max(_MIN_IDLE_STEPS, min(_IDLE_STEPS, steps))
+        self.idle_for = np.zeros(len(names), int)
+        self.reported: set[str] = set()
+
+    def note(self, norms: np.ndarray) -> None:
+        """`norms` is (steps, parameters)."""
+        for of_step in norms:
+            self.idle_for = np.where(of_step == 0, self.idle_for + 1, 0)
+        idle = [self.names[i] for i in np.flatnonzero(self.idle_for >= self.patience)]
+        idle = [name for name in idle if name not in self.reported]
+        self.reported.update(idle)
+        for kind, wording in (("missing", "no gradient"), ("zero", "a zero gradient")):
+            if names := [name for name in idle if (name in self.unused) == (kind == "missing")]:
+                warn(
+                    f"{self.patience} steps in a row gave {wording} to {some_of(names)}. {EXPLANATIONS[kind]}"
+                )
+
+
+class UnreadableWatch:
+    """Reports each replaced training image by name, and stops the run when there are too many."""
+
+    def __init__(
+        self, known: dict[str, str], images: int, share: float, ranks: Ranks, run: RunDirectory
+    ) -> None:
+        self.known, self.images, self.share, self.ranks, self.run = known, images, share, ranks, run
+        self.found: dict[str, str] = {}  # on this rank, since the ranks last compared notes
+
+    def news(self) -> dict[str, str]:
+        news = {name: reason for name, reason in self.found.items() if name not in self.known}
+        self.found.clear()
+        return news
+
+    def note(self, by_rank: list[dict[str, str]]) -> None:
+        news = {name: reason for found in by_rank for name, reason in found.items()}
+        if not news:
+            return
+        self.known |= news
+        if self.ranks.is_main:
+            self.run.update(unreadable=self.known)
+            warn_unreadable(news)
+        if len(self.known) > max(self.share * self.images, _ALWAYS_TOLERATED if self.share else 0):
+            raise DataError(
+                f"{len(self.known):,} of {self.images:,} training images are unreadable, which is past "
+                f"data.max_unreadable={self.share}. {self.run.record_file} names them. "
+                "Restore them, or raise the limit."
+            )

@@ -1,0 +1,49 @@
+"""Lightning's DDP, on ranks that are running already, and with gradients that repeat bit for bit."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from vitmask.distributed.ranks import Ranks
+
+
+class AlreadyLaunched(LightningEnvironment):
+    """The cluster environment of ranks that vitmask, torchrun or srun has started."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self.ranks.address.local_rank
+
+    def node_rank(self) -> int:
+        return self.ranks.rank // self.ranks.hardware.per_node
+
+    def teardown(self) -> None:
+        pass
+
+
+class RepeatableDDP(DDPStrategy):
+    """DDP whose sum over CPU ranks is the same before and after a resume."""
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        if self.root_device.type == "cpu" and self.world_size > 2:
+            wrapped: Any = self.model
+            wrapped.register_comm_hook(None, _mean_in_rank_order)
+
+
+def _mean_in_rank_order(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A ring's order of sums follows the buckets, which DDP regroups after the first step of every resume."""
+    own = bucket.buffer()
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, own, async_op=True).get_future()
+    return gathered.then(lambda _: own.copy_(sum(parts[1:], parts[0])).div_(len(parts)))

@@ -1,0 +1,120 @@
+"""The set-up that training and evaluation share: from settings to a model and data that fit each other."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from vitmask.attention import Backend, swap_attention
+from vitmask.attention.registry import load_backend
+from vitmask.data.pipeline.order import derive_seed
+from vitmask.data.pipeline.preprocessing import choose_preprocessing
+from vitmask.data.pipeline.transforms import Patching, Transform
+from vitmask.data.sources.dataset import Dataset
+from vitmask.data.sources.open import open_dataset
+from vitmask.data.sources.torch_datasets import seeded
+from vitmask.distributed.ranks import Ranks
+from vitmask.models.build import build_model, stated_input
+from vitmask.models.design import choose_design
+from vitmask.models.head import Head, choose_head
+from vitmask.models.state_dict import attention_heads, load_weights
+from vitmask.models.weights import Weights
+from vitmask.runs.directory import Record
+from vitmask.settings import ModelSettings, Settings
+from vitmask.training.datamodule import ImageDataModule
+from vitmask.training.job import Job
+from vitmask.training.schedule import validation_images
+
+_SAMPLE_HINT = ". For ImageNet, add data=imagenet data.root=PATH"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model on its device with its attention in place, and this rank's data."""
+
+    model: torch.nn.Module
+    data: ImageDataModule
+    head: Head
+    design: dict[str, Any]
+
+    def record(self) -> Record:
+        """Its part of run.json."""
+        transform = self.data.transform
+        patching = {"patching": asdict(transform.patching)} if transform.patching else {}
+        return {
+            "model": self.design,
+            "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
+            "preprocessing": asdict(transform.preprocessing) | patching,
+        }
+
+    def about(self) -> dict[str, Any]:
+        """What a checkpoint needs so that its weights can be used with no other file."""
+        return {
+            "design": self.design,
+            "heads": attention_heads(self.model),
+            "preprocessing": asdict(self.data.transform.preprocessing),
+            "classes": self.head.classes,
+        }
+
+
+def load_inputs(job: Job) -> tuple[Backend, Dataset]:
+    """The attention backend and the data set, which are all it takes to tell one run from another."""
+    attention, data, own = job.settings.attention, job.settings.data, None
+    backend = load_backend(attention.name, attention.fn, attention.arguments)
+    if data.target:
+        with seeded(data.subset_seed):  # so that a random split is the same on every rank and in every run
+            config = {"_target_": data.target, **data.arguments, **({"root": data.root} if data.root else {})}
+            own = job.instantiate(config, "data")
+    native = job.settings.input.name == "native"
+    return backend, open_dataset(data, own, need_train=job.kind == "train", outlined=native)
+
+
+def set_up(job: Job, ranks: Ranks, backend: Backend, dataset: Dataset, weights: Weights | None) -> Setup:
+    """Build the model and the data module, and say what they are."""
+    settings = job.settings
+    hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
+    ranks.say(f"Data: {dataset.summary()}{hint}")
+    design = choose_design(settings.model, weights, settings.data.image_size)
+    head = choose_head(settings.model, dataset.classes, weights, training=job.kind == "train")
+    blueprint = ModelSettings.parse(design | {"grad_checkpointing": settings.model.grad_checkpointing})
+    torch.manual_seed(derive_seed(settings.seed, "weights"))
+    native = settings.input.name == "native"
+    model = build_model(blueprint, head.outputs, native=native, instantiate=job.instantiate)
+    notes = []
+    if weights is not None:
+        notes = [f"weights from {weights.source}", *load_weights(model, weights, new_head=head.is_new)]
+        notes += [f"a new head for {head.outputs:,} classes"] if head.is_new else []
+    if head.outputs != (classes := len(dataset.classes)):
+        notes.append(f"the {classes:,} classes keep their indices in its {head.outputs:,}-way head")
+    swap_attention(model, backend).to(ranks.device)
+
+    transform = _transform(settings, dataset, model, weights)
+    data = ImageDataModule(
+        dataset, augment=settings.augment.plain(), seed=settings.seed, **settings.data.plain()
+    )
+    data.use(transform, head.indices)
+    data.validation_images = validation_images(
+        settings.trainer, data.validation_images, settings.data.batch_size
+    )
+    accumulate = settings.trainer.accumulate_grad_batches
+    data.place(ranks.device, ranks.rank, ranks.world, ranks.hardware.per_node, accumulate)
+
+    setup = Setup(model, data, head, design)
+    ranks.say(
+        "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.2f}M parameters", *notes])
+    )
+    ranks.say(f"Preprocessing: {transform.summary()}")
+    if 0 < data.validation_images < len(dataset.val.labels):
+        ranks.say(f"Validation: only the first {data.validation_images:,} images")
+    return setup
+
+
+def _transform(settings: Settings, dataset: Dataset, model: Any, weights: Weights | None) -> Transform:
+    of_weights = weights.preprocessing if weights else {}
+    preprocessing = choose_preprocessing(settings.data, dataset, stated_input(model), of_weights)
+    patching = None
+    if settings.input.name == "native":
+        size = model.embeds.patch_size[0]
+        square = (preprocessing.size[0] // size) * (preprocessing.size[1] // size)
+        patching = Patching(size, settings.input.max_patches or square)
+    return Transform(preprocessing, settings.augment, patching)
