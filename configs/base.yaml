@@ -6,6 +6,10 @@ attention:  # any other key goes to the backend
   name: sdpa
   fn: null  # with attention=custom: pkg.module.name or path/file.py:name
   label: null  # its name in reports; null: the backend's
+  # These three go to your function instead, if its signature names them.
+  sites: null  # indices or patterns, such as [-2,-1] or ["blocks.1*"]; the other sites keep sdpa
+  variant: null  # true: it is meant to differ from softmax attention
+  reference: null  # FILE:NAME of a plain implementation that defines what is right
 
 model:  # any other key goes to timm.create_model or to _target_, such as model.drop_path_rate=0.1
   name: vit_micro

@@ -68,6 +68,15 @@ def test_in_dispatch_mode():
         assert attention.in_dispatch_mode()
 
 
+def test_autograd_clock_and_autograd_clock_of_recomputed_pass():
+    weight, before, moments = torch.ones(1, requires_grad=True), attention.autograd_clock(), []
+    doubled = weight * 2
+    doubled.register_hook(lambda grad: moments.append(attention.autograd_clock_of_recomputed_pass()))
+    doubled.sum().backward()
+    assert moments == [before]
+    assert attention.autograd_clock_of_recomputed_pass() is None
+
+
 def test_softmax_backward():
     scores, upstream = torch.randn(2, 5, requires_grad=True), torch.randn(2, 5)
     (expected,) = torch.autograd.grad(weights := scores.softmax(-1), scores, upstream)

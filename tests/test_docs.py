@@ -35,15 +35,16 @@ def test_python_snippets_run(page, result):
     assert result in names
 
 
-def test_the_tutorial_leads_from_a_function_to_a_verdict(tmp_path, monkeypatch):
+def test_the_tutorial_leads_from_a_class_to_a_verdict(tmp_path, monkeypatch):
     text = (DOCS / "custom-attention.md").read_text()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_attention.py").write_text(blocks(text, "python")[0])
     for line in "".join(blocks(text, "sh")).splitlines():
         _, *arguments = shlex.split(line.replace("seed=0,1,2", "seed=0"))
         assert main([*arguments, *(QUICK if arguments[0] == "train" else [])]) == 0, line
-    assert record(tmp_path / "outputs" / "mine" / "tempered-seed0")["status"] == "finished"
-    assert "tempered" in (tmp_path / "outputs" / "verdict" / "report.html").read_text()
+    assert record(tmp_path / "outputs" / "mine" / "Tempered-seed0")["status"] == "finished"
+    assert "Tempered" in (tmp_path / "outputs" / "mine" / "report.html").read_text()
+    assert (tmp_path / "outputs" / "maps" / "distance.png").exists()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vitmask.attention import masked_softmax, swap_attention
+    from vitmask.attention import Context, Site, masked_softmax, swap_attention
     from vitmask.numerics import check_attention, gradient_report
 
-__all__ = ["check_attention", "gradient_report", "masked_softmax", "swap_attention"]
+__all__ = ["Context", "Site", "check_attention", "gradient_report", "masked_softmax", "swap_attention"]
 
 _HOMES = {
+    "Context": "vitmask.attention",
+    "Site": "vitmask.attention",
     "check_attention": "vitmask.numerics",
     "gradient_report": "vitmask.numerics",
     "masked_softmax": "vitmask.attention",

@@ -1,2 +1,2 @@
-# Your function, in attention.fn. Any other key goes to it as a keyword argument, such as attention.cap=30.
+# Your function or class, in attention.fn. Any other key goes to it as a keyword argument, such as attention.cap=30.
 name: custom

@@ -22,9 +22,17 @@ def python(*arguments, **env):
     return result.stdout
 
 
-@pytest.mark.parametrize("interpret", ["1", pytest.param("0", marks=pytest.mark.gpu)])
-def test_against_float64(interpret):
-    assert " passed" in python("-m", "pytest", "-q", HERE / "triton_cases.py", TRITON_INTERPRET=interpret)
+@pytest.mark.parametrize(
+    ("interpret", "cases"),
+    [
+        ("1", "not slow"),
+        pytest.param("1", "slow", marks=pytest.mark.slow),
+        pytest.param("0", "", marks=pytest.mark.gpu),
+    ],
+)
+def test_against_float64(interpret, cases):
+    arguments = ["-m", "pytest", "-q", "-m", cases, HERE / "triton_cases.py"]
+    assert " passed" in python(*arguments, TRITON_INTERPRET=interpret)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -40,7 +40,9 @@ def triton(tensors, mask=None, upstream=None, **options):
 
 
 @pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 70), (2, 2, 67, 70), (67, 70), (2, 1, 67, 1), ()])
-@pytest.mark.parametrize(("width", "value_width", "scale"), [(8, 8, None), (24, 72, 0.3)])
+@pytest.mark.parametrize(
+    ("width", "value_width", "scale"), [pytest.param(8, 8, None, marks=pytest.mark.slow), (24, 72, 0.3)]
+)
 def test_masks_widths_and_scales(mask_shape, width, value_width, scale):
     tensors = qkv((2, 2), 67, 70, width, value_width)
     mask = None if mask_shape is None else torch.rand(mask_shape) < 0.6
@@ -62,8 +64,8 @@ def test_rows_whose_first_tiles_are_all_blocked(full):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("spread", [1, 16])
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("spread", [pytest.param(1, marks=pytest.mark.slow), 16])
+@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_error_is_at_most_twice_the_fused_kernels(dtype, spread, padded):
     tensors = qkv((1, 2), 197, 197, 64, dtype=dtype, spread=spread)
     mask = (torch.arange(197) < 150).view(1, 1, 1, -1) if padded else None
@@ -73,7 +75,7 @@ def test_error_is_at_most_twice_the_fused_kernels(dtype, spread, padded):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
+@pytest.mark.parametrize("junk", [torch.nan, pytest.param(torch.inf, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("full", [False, True])
 def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(dtype, junk, full):
     (query, key, value), mask = qkv((3, 2), dtype=dtype), holey_mask()

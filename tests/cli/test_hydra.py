@@ -22,7 +22,7 @@ EXTENSIONS = ROOT / "tests" / "training" / "extensions.py"
 FILES = {
     "experiment/mine.yaml": EXPERIMENT,
     "callbacks/counter.yaml": f"counter:\n  _target_: {EXTENSIONS}:Counter\nstop:\n  _target_: "
-    "{EXTENSIONS}:Interrupt\n",
+    f"{EXTENSIONS}:Interrupt\n",
     "logger/lines.yaml": f"_target_: {EXTENSIONS}:Lines\nname: lines\n",
     "flips/often.yaml": "# @package augment\nflip: 0.9\n",
 }

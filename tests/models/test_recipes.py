@@ -16,7 +16,7 @@ from vitmask.training.optimizer import WarmupCosine, build_optimizer
 from vitmask.training.schedule import Schedule
 
 IMAGENET = 1_281_167
-RECIPES = [name for name in GROUPS["experiment"] if name not in ("bf16_question", "cifar10")]
+RECIPES = [name for name in GROUPS["experiment"] if name not in ("bf16_question", "cifar10", "variants")]
 
 
 def recipe(name, *overrides):

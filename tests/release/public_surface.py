@@ -25,7 +25,8 @@ EVERY_KEY = f"""
     attention.temperature=0.5 model=vit_micro model.name=vit_micro model.depth=1 model.follow_weights=false
     model.use_ema=false model.new_head=false model.num_classes=3 model.positions=sincos model.init=big_vision
     model.pre_logits=true model.norm_eps=1e-5 model.grad_checkpointing=true model.drop_path_rate=0.1
-    data=imagenet data.root=pack data.batch_size=4 data.workers=1 data.crop_pct=0.9 data.interpolation=bilinear
+    data=imagenet data.root=pack data.batch_size=4 data.workers=1 data.crop_pct=0.9
+    data.interpolation=bilinear
     data.mean=[0.4,0.4,0.4] data.std=[0.2,0.2,0.2] data.max_pixels=100000 data.max_unreadable=0.1
     input=native input.mask_queries=true input.max_patches=20 augment=crop_flip augment.min_crop_area=0.5
     augment.flip=0.5 augment.erase=0.1 augment.rand_augment=rand-m9-mstd0.5-inc1 augment.mixup=0.2
@@ -121,8 +122,8 @@ def commands():
     run("compare sweep --baseline control --margin 1 --out verdict")
     verdict = json.loads(Path("verdict/comparison.json").read_text())
     assert {"format", "baseline", "margin", "error_rate", "left_out", "notes"} <= set(verdict)
-    keys = "numerics outcome decided_by top1_difference val_loss_difference seeds seeds_needed runs top1 val_loss"
-    keys += " largest_loss_gap images_per_second peak_memory_mb"
+    keys = "numerics outcome decided_by top1_difference val_loss_difference seeds seeds_needed runs"
+    keys += " top1 val_loss largest_loss_gap images_per_second peak_memory_mb"
     assert set(keys.split()) <= set(verdict["backends"]["sdpa"])
 
     run("check attention=sdpa attention.kernel=math variant=true strict=false trainer.accelerator=cpu")

@@ -67,7 +67,9 @@ def test_a_sweep_compares_as_it_did_and_takes_more_seeds(files):
     settings = [part for part in record(files / "sweep" / "sdpa-seed0")["command"][2:] if "seed=" not in part]
     more = ["-m", "attention=sdpa,reference", "seed=1,2", "hydra.sweep.dir=sweep", "trainer.accelerator=cpu"]
     assert main(["train", *(part for part in settings if part != "attention=sdpa"), *more]) == 0
-    assert {name: found["seeds"] for name, found in verdicts().items()} == dict.fromkeys(before, [0, 1, 2])
+    assert {name: found["seeds"] for name, found in verdicts().items()} == {
+        name: [0, 1, 2] for name in before
+    }
 
 
 def test_a_checkpoint_scores_exports_and_starts_a_new_run(files):

@@ -46,6 +46,20 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def autograd_clock() -> int:
+    """The number that autograd will give its next node. A public sequence number would replace this."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def autograd_clock_of_recomputed_pass() -> int | None:
+    """In a backward pass, the number of the node that is running; otherwise None.
+
+    A public way to carry a value from a checkpointed pass to its recomputation would replace this.
+    """
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def softmax_backward(grad_weights: Tensor, weights: Tensor) -> Tensor:
     """weights * (grad_weights - sum(weights * grad_weights)) in one pass; written out, it takes three."""
     return torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)

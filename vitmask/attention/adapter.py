@@ -1,38 +1,109 @@
-"""`Adapter`: calls a backend with those of SDPA's arguments that it takes."""
+"""`Adapter`: calls a backend with those of SDPA's arguments that it takes, and with its context."""
 
+import copy
+import functools
 import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitmask.attention.call import OPTIONS, Backend, Call
-from vitmask.errors import AttentionError, UnsupportedArgumentError
+from vitmask.attention.context import Context, Site
+from vitmask.errors import AttentionError, UnsupportedArgumentError, VitmaskError
+from vitmask.targets import place_of
+
+
+def unwrapped(backend: Backend) -> Any:
+    """The function, class or module inside any functools.partial."""
+    return unwrapped(backend.func) if isinstance(backend, functools.partial) else backend
 
 
 def name_of(backend: Backend) -> str:
-    inner = getattr(backend, "func", backend)  # see through functools.partial
-    return getattr(inner, "__name__", type(inner).__name__)
+    return getattr(inner := unwrapped(backend), "__name__", type(inner).__name__)
+
+
+def is_class(backend: Backend) -> bool:
+    return inspect.isclass(unwrapped(backend))
+
+
+def signature_of(backend: Backend) -> inspect.Signature:
+    """That of a function, of a class's constructor, or of a module's `forward`, less what is bound."""
+    if isinstance(backend, functools.partial) and isinstance(backend.func, nn.Module):
+        backend = functools.partial(backend.func.forward, *backend.args, **backend.keywords)
+    return inspect.signature(backend.forward if isinstance(backend, nn.Module) else backend)
+
+
+def built_for(site: Site, backend: Backend) -> Backend:
+    """An instance for that site if the backend is a class, and otherwise the backend itself."""
+    if not is_class(backend):
+        return backend
+    name, has_init = (
+        name_of(backend),
+        unwrapped(backend).__init__ not in (nn.Module.__init__, object.__init__),
+    )
+    first = next(iter(signature_of(backend).parameters.values()), None) if has_init else None
+    if has_init and (first is None or (first.name != "site" and first.default is not first.empty)):
+        raise AttentionError(
+            f"{name} is built once for each attention site, so its __init__ must take that first: "
+            "def __init__(self, site, ...). To share one between all sites, give an instance."
+        )
+    try:
+        return backend(site) if has_init else backend()  # type: ignore[return-value]
+    except VitmaskError:
+        raise
+    except Exception as error:
+        raise AttentionError(
+            f"Building {name} for {site.name or 'the model'} failed{place_of(error)}: "
+            f"{type(error).__name__}: {error}\nIt is called as {name}(site), with {site}. Any other argument "
+            "needs a default, or a key under `attention.`."
+        ) from error
 
 
 class Adapter:
-    """Calls a function that may take only some of SDPA's arguments, and never drops a needed one."""
+    """A caller for a backend that may take only some of SDPA's arguments. It never drops a needed one.
 
-    def __init__(self, backend: Backend) -> None:
+    Args:
+        backend: A function or a module; a class must have been built.
+        variant: It is meant to differ from softmax attention. A backend may also say so by `variant = True`.
+        reference: What defines the right result, in place of softmax attention.
+    """
+
+    # Also the values for an adapter that vitmask 0.1 pickled.
+    takes_context = variant = False
+    reference: Backend | None = None
+    context: Context | None = None
+
+    def __init__(self, backend: Backend, *, variant: bool = False, reference: Backend | None = None) -> None:
         if not callable(backend):
             raise AttentionError(
                 f"An attention backend is a function called like torch's SDPA, but got {backend!r}. "
                 "Pass the function itself, such as vitmask.attention.masked_safe."
             )
-        self.backend = backend
-        self.name = name_of(backend)
+        self.backend, self.name, self.reference = backend, name_of(backend), reference
+        self.variant = (
+            variant or reference is not None or getattr(unwrapped(backend), "variant", None) is True
+        )
         self.named, self.takes_any = _accepted_options(backend)
         # What the user bound with functools.partial must not be overwritten by the model's defaults.
         self.bound = tuple(getattr(backend, "keywords", ()))
+        self.takes_context = "context" in self.named and "context" not in self.bound
 
-    def __call__(self, call: Call) -> Tensor:
+    @property
+    def module(self) -> nn.Module | None:
+        """The module that holds the backend's parameters, if it has one."""
+        inner = unwrapped(self.backend)
+        inner = getattr(inner, "__self__", inner)
+        return inner if isinstance(inner, nn.Module) else None
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Those that train, by name."""
+        named = () if self.module is None else self.module.named_parameters()
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def __call__(self, call: Call, context: Context | None = None) -> Tensor:
         needed = call.needed_options()
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"context": context or self.context} if self.takes_context else {}
         for name in OPTIONS:
             if name in needed and name not in self.named and not self.takes_any:
                 raise UnsupportedArgumentError(
@@ -43,20 +114,46 @@ class Adapter:
                 options[name] = getattr(call, name)
         return self.backend(call.query, call.key, call.value, **options)
 
+    def for_call(self, call: Call) -> "Adapter":
+        """The adapter that serves this call. One that supplies its own sites has several."""
+        return self
+
+    def in_context(self, context: Context | None) -> "Adapter":
+        """The same backend, which remembers a context, so that a call can be made again later."""
+        twin = copy.copy(self)
+        twin.context = context
+        return twin
+
+    def isolated_copy(self, dtype: torch.dtype | None = None) -> "Adapter":
+        """A copy in eval mode, with parameters of its own, and with those and its context in `dtype`."""
+        twin = self.in_context(self.context)
+        if self.context is not None and (tokens := self.context.given_input) is not None:
+            twin.context = self.context.with_input(tokens.detach().to(dtype or tokens.dtype, copy=True))
+        if self.module is not None:
+            # deepcopy refuses a tensor that a forward pass has left behind with its graph.
+            kept = (item for module in self.module.modules() for item in vars(module).values())
+            memo = {id(item): item.detach() for item in kept if isinstance(item, Tensor) and not item.is_leaf}
+            twin.backend = copy.deepcopy(self.backend, memo)
+            twin.module.eval().to(dtype)  # type: ignore[union-attr]
+        return twin
+
 
 def _accepted_options(backend: Backend) -> tuple[tuple[str, ...], bool]:
-    """The SDPA options that the signature names, and whether it has **kwargs."""
+    """The SDPA options and `context`, as far as the signature names them, and whether it has **kwargs."""
+    if isinstance(inner := unwrapped(backend), nn.Module) and type(inner).forward is nn.Module.forward:
+        raise AttentionError(f"{name_of(backend)} has no forward. Add def forward(self, query, key, value).")
     try:
-        signature = inspect.signature(backend.forward if isinstance(backend, torch.nn.Module) else backend)
+        signature = signature_of(backend)
     except ValueError:  # builtins, such as torch's own SDPA
         return (), True
     parameters = signature.parameters
-    named = tuple(name for name in OPTIONS if name in parameters)
+    named = tuple(name for name in (*OPTIONS, "context") if name in parameters)
     try:
         signature.bind(None, None, None, **dict.fromkeys(named))
     except TypeError as error:
         raise AttentionError(
             f"{name_of(backend)}{signature} cannot be called like torch's SDPA: {error}. It must take "
-            f"query, key and value, then any of {', '.join(OPTIONS)}. Other arguments need a value."
+            f"query, key and value, then any of {', '.join(OPTIONS)} and context. Other arguments need a "
+            "value."
         ) from None
     return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

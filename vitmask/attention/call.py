@@ -53,6 +53,10 @@ class Call(NamedTuple):
             return self
         return self.to(torch.get_autocast_dtype(device))
 
+    def cloned(self) -> "Call":
+        """A copy that a backend may change in place."""
+        return Call(*(item.clone() if isinstance(item, Tensor) else item for item in self))  # type: ignore[arg-type]
+
     def to(self, dtype: torch.dtype) -> "Call":
         """The mask keeps its dtype, because the dtype decides which of its values block."""
         return self._replace(query=self.query.to(dtype), key=self.key.to(dtype), value=self.value.to(dtype))

@@ -1,26 +1,45 @@
-"""Which kernel a call really ran, as the autograd graph records it."""
+"""Which kernel a call really ran, and which parameters it used, as the autograd graph records it."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from vitmask.attention.adapter import Adapter, unwrapped
 from vitmask.attention.call import Call
 
 _FUSED = re.compile(r"ScaledDotProduct(Flash|Efficient|Cudnn)Attention(ForCpu)?")
 
 
-def kernel_behind(output: Tensor, call: Call) -> str | None:
+def kernel_behind(output: Tensor, call: Call, *other_inputs: Tensor | None) -> str | None:
     """torch's fused kernel or `masked_safe`'s; None if the call was made of ordinary operations."""
-    seen = {item.grad_fn for item in call if isinstance(item, Tensor)} | {None}
-    frontier = [output.grad_fn]
-    while frontier:
-        node = frontier.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    for node in _nodes(output, {item.grad_fn for item in (*call, *other_inputs) if isinstance(item, Tensor)}):
         if fused := _FUSED.match(node.name()):
             return fused[1].lower() + ("_cpu" if fused[2] else "")
         if node.name() == "_MaskedSafeBackward":
-            return node.kernel  # type: ignore[attr-defined]
-        frontier.extend(parent for parent, _ in node.next_functions)
+            return node.kernel
     return None
+
+
+def kernel_name(backend: Adapter, call: Call, output: Tensor) -> str:
+    """What a run records as the kernel. A backend may say it by a `kernel_name(query)` attribute."""
+    if stated := getattr(unwrapped(backend.backend), "kernel_name", None):
+        return stated(call.query)
+    found = kernel_behind(output, call, backend.context.given_input if backend.context else None)
+    return found or ("math" if backend.name == "sdpa" else "python")
+
+
+def parameters_behind(output: Tensor) -> set[Tensor]:
+    """Every nn.Parameter that `output` depends on."""
+    leaves = (getattr(node, "variable", None) for node in _nodes(output, set()))
+    return {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
+
+
+def _nodes(output: Tensor, boundary: set[Any]) -> Iterator[Any]:
+    seen, frontier = {None, *boundary}, [output.grad_fn]
+    while frontier:
+        if (node := frontier.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            frontier.extend(parent for parent, _ in node.next_functions)

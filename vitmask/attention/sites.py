@@ -8,6 +8,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
 
+from vitmask.attention.parameters import BACKEND, is_in_backend
 from vitmask.errors import AttentionError
 
 # Hugging Face modules look their attention function up in a registry.
@@ -17,7 +18,7 @@ _CALL_DEPTH = 4
 
 def find_sites(model: nn.Module) -> list[str]:
     """Names of the modules that call SDPA. Attention that is computed some other way is an error."""
-    modules = dict(model.named_modules())
+    modules = {name: module for name, module in model.named_modules() if not is_in_backend(name)}
     mentions = {name: _names_reached_from_forward(module) for name, module in modules.items()}
     sites = [name for name in modules if mentions[name] & _LEADS_TO_SDPA]
     by_hand = [
@@ -93,5 +94,5 @@ def _referents(function: FunctionType, names: set[str], module: nn.Module) -> It
     namespaces += [dict(module.named_children()), *(vars(base) for base in type(module).__mro__)]
     for namespace in namespaces:
         yield from (namespace[name] for name in names if name in namespace)
-    for owner in (module, *module.children()):
+    for owner in (module, *(child for name, child in module.named_children() if name != BACKEND)):
         yield from (inspect.getattr_static(owner, name, None) for name in names - {"forward"})

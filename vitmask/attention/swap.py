@@ -1,46 +1,62 @@
 """`swap_attention`: send a model's SDPA calls to a backend, without touching any other model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
-from vitmask.attention import _compat
-from vitmask.attention.adapter import Adapter
-from vitmask.attention.call import Backend, Call
+from vitmask.attention.adapter import Adapter, built_for, is_class
+from vitmask.attention.call import Backend
+from vitmask.attention.context import Grid, Site
+from vitmask.attention.parameters import BACKEND, NoWeightDecay
+from vitmask.attention.routes import Observer, Route
+from vitmask.attention.site_choice import choose_sites, describe_site
 from vitmask.attention.sites import contains, find_sites
+from vitmask.attention.tokens import TokenTracker, usual_grid
 from vitmask.errors import AttentionError
 
 Model = TypeVar("Model", bound=nn.Module)
-Observer = Callable[[str, Adapter, Call], Tensor]
-
-_SDPA = F.scaled_dot_product_attention
-_MULTI_HEAD = F.multi_head_attention_forward
 
 
-def swap_attention(model: Model, fn: Backend, *, sites: Iterable[str] | None = None) -> Model:
-    """Make every attention site of `model` call `fn`. Works in place and returns the model.
+def swap_attention(
+    model: Model,
+    fn: Backend,
+    *,
+    sites: Iterable[int | str] | None = None,
+    variant: bool = False,
+    reference: Backend | None = None,
+    grid: Grid | None = None,
+    prefix_tokens: int | None = None,
+) -> Model:
+    """Make the attention of `model` call `fn`. Works in place and returns the model.
+
+    A backend's parameters become the model's, so swap before you build the optimiser. What a backend draws
+    as it is built leaves torch's random state as it was.
 
     Args:
         model: Any module whose attention calls torch's `scaled_dot_product_attention`.
-        fn: The backend, which is called like that function.
-        sites: The modules to swap, named as in `named_modules()`. By default they are found.
+        fn: The backend, which is called like that function. A class is built once for each site, from its
+            `Site`. A function or an instance is shared by all sites.
+        sites: The sites to swap: indices, glob patterns, or names as in `named_modules()`. By default, all.
+        variant: For probes: `fn` is meant to differ from softmax attention.
+        reference: For probes: a plain implementation that defines what is right.
+        grid: The (rows, columns) of the patches, for a model that cannot tell them.
+        prefix_tokens: How many tokens come before the patches, for a model that cannot tell that.
     """
-    backend = Adapter(fn)
-    names = find_sites(model) if sites is None else list(sites)
     modules = dict(model.named_modules())
-    if not names or any(name not in modules for name in names):
-        raise AttentionError(f"sites={names} must list one or more names from model.named_modules().")
-    for name in names:
-        module = modules[name]
-        if not isinstance(module.forward, _RoutedForward):
-            module.forward = _RoutedForward(module)
-            _leave_shortcuts(module)
-        module.forward.site, module.forward.backend = name, backend
+    names, all_sites = _site_names(model, sites, is_plain=not is_class(fn) and not Adapter(fn).takes_context)
+    described = {
+        name: describe_site(modules[name], name, all_sites, grid or usual_grid(model)) for name in names
+    }
+    with torch.random.fork_rng([]):  # all are built before any is put in, so that an error changes nothing
+        backends = {
+            name: Adapter(built_for(site, fn), variant=variant, reference=reference)
+            for name, site in described.items()
+        }
+    for name, backend in backends.items():
+        _install(model, modules[name], described[name], backend, is_shared=not is_class(fn))
 
     routes = _routes(model)
     for name, route in routes.items():
@@ -49,12 +65,26 @@ def swap_attention(model: Model, fn: Backend, *, sites: Iterable[str] | None = N
     for name, module in modules.items():
         if isinstance(module, nn.TransformerEncoder) and any(contains(name, site) for site in names):
             module.use_nested_tensor = False  # in eval, it would hand nested tensors to a fused layer
+    if reference is not None or backends[names[0]].takes_context:
+        tracker = track_tokens(model)
+        tracker.supplied_grid = grid
+        tracker.prefix_tokens = tracker.prefix_tokens if prefix_tokens is None else prefix_tokens
     return model
 
 
 def attention_sites(model: nn.Module) -> list[str]:
     """The names of the modules in `model` whose attention has been swapped."""
     return list(_routes(model))
+
+
+def track_tokens(model: nn.Module) -> TokenTracker:
+    """Give every swapped site a context from now on."""
+    routes = _routes(model)
+    tracker = next((route.tracker for route in routes.values() if route.tracker), None)
+    tracker = tracker or TokenTracker(model, first_site=next(iter(routes)))
+    for route in routes.values():
+        route.tracker = tracker if hasattr(route, "description") else None
+    return tracker
 
 
 @contextmanager
@@ -70,9 +100,53 @@ def observing(model: nn.Module, observer: Observer) -> Iterator[None]:
             route.observer = None
 
 
-def _routes(model: nn.Module) -> dict[str, "_RoutedForward"]:
+def _site_names(
+    model: nn.Module, wanted: Iterable[int | str] | None, *, is_plain: bool
+) -> tuple[list[str], list[str]]:
+    """The sites to swap, and all of the model's. A module that is named exactly counts as a site."""
+    if wanted is None:
+        return (found := find_sites(model)), found
+    wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
+    modules = dict(model.named_modules())
+    named, others = [entry for entry in wanted if entry in modules], [e for e in wanted if e not in modules]
+    try:
+        found = find_sites(model)
+    except AttentionError:
+        if others or not named:
+            raise
+        found = []
+    # A module that only holds sites can catch their calls itself, but has no Site, and loses to their routes.
+    inner = set(found) if not is_plain else set(found) & set(_routes(model))
+    holders = [
+        name for name in named if name not in found and any(contains(str(name), site) for site in inner)
+    ]
+    named, others = [name for name in named if name not in holders], [*others, *holders]
+    chosen = {*named, *(choose_sites(found, others) if others or not named else ())}
+    return [name for name in modules if name in chosen], [
+        name for name in modules if name in {*found, *chosen}
+    ]
+
+
+def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, *, is_shared: bool) -> None:
+    if not isinstance(module.forward, Route):
+        module.forward = Route(module)
+        _leave_shortcuts(module)
+    module.forward.site, module.forward.description, module.forward.backend = site.name, site, backend
+    if hasattr(module, BACKEND):
+        delattr(module, BACKEND)
+    # A method of the model itself, or of a module around it, has its parameters in place already.
+    if (owner := backend.module) is None or any(inside is module for inside in owner.modules()):
+        return
+    if (weight := next(module.parameters(), None)) is not None:
+        owner.to(weight.device, None if is_shared or not weight.is_floating_point() else weight.dtype)
+    module.add_module(BACKEND, owner.train(module.training))
+    if backend.parameters():
+        vars(model)["no_weight_decay"] = NoWeightDecay(model)
+
+
+def _routes(model: nn.Module) -> dict[str, Route]:
     forwards = {name: module.forward for name, module in model.named_modules()}
-    return {name: forward for name, forward in forwards.items() if isinstance(forward, _RoutedForward)}
+    return {name: forward for name, forward in forwards.items() if isinstance(forward, Route)}
 
 
 def _leave_shortcuts(module: nn.Module) -> None:
@@ -86,75 +160,3 @@ def _leave_shortcuts(module: nn.Module) -> None:
 
 def _do_nothing(module: nn.Module, args: tuple[Any, ...]) -> None:
     return None
-
-
-class _RoutedForward:
-    """The `forward` of a swapped module. An object, not a closure, so that it copies and pickles.
-
-    The mode is entered here and not around the model, where checkpointing's recomputation would miss it.
-    """
-
-    site: str
-    backend: Adapter
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.patched_forward = vars(module).get("forward")  # another library may have been here first
-        self.observer: Observer | None = None
-        self.is_inner = self.is_outer = False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return _compat.call_with_side_effects(_RoutedForward._run, self, *args, **kwargs)
-        return self._run(*args, **kwargs)
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_inner and isinstance(_compat.current_function_mode(), _Router):
-            # The enclosing site would catch an SDPA call that the backend itself makes.
-            with _compat.outside_function_mode():
-                return self._run(*args, **kwargs)
-        router = _Router(self)
-        with router:
-            if self.patched_forward is None:
-                output = type(self.module).forward(self.module, *args, **kwargs)
-            else:
-                output = self.patched_forward(*args, **kwargs)
-        if not router.reached and not self.is_outer:
-            raise AttentionError(self._unreached_message())
-        return output
-
-    def _unreached_message(self) -> str:
-        if isinstance(self.module, nn.MultiheadAttention):
-            remedy = "Call it with need_weights=False: its default, True, computes attention by hand."
-        elif hasattr(self.module, "config"):
-            remedy = 'Load a Hugging Face model with attn_implementation="sdpa", without output_attentions.'
-        else:
-            remedy = "Make it take its SDPA path, or leave it out with swap_attention(..., sites=[...])."
-        return (
-            f"{self.site or 'The model'} ({type(self.module).__name__}) ran without calling "
-            f"scaled_dot_product_attention, so {self.backend.name}() was not used. {remedy}"
-        )
-
-
-class _Router(TorchFunctionMode):
-    def __init__(self, route: _RoutedForward) -> None:
-        super().__init__()
-        self.route = route
-        self.reached = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is _SDPA:
-            self.reached = True
-            route, call = self.route, Call(*args, **kwargs)
-            if route.observer is not None:
-                return route.observer(route.site, route.backend, call)
-            return route.backend(call)
-        if func is _MULTI_HEAD:
-            with self:
-                return _compat.multi_head_attention_body(*args, **kwargs)
-        if func is Tensor.unflatten:  # torch 2.9 cannot compile the method from inside a mode
-            return torch.unflatten(*args, **kwargs)
-        return func(*args, **kwargs)

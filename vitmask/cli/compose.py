@@ -16,7 +16,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vitmask.cli.overrides import GROUPS, CommandLine
+from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
+from vitmask.cli.remembered import with_attention_of_weights
+from vitmask.cli.short_form import address_of
 from vitmask.cli.stored import register_stored
 from vitmask.cli.sweep import job_name, run_name
 from vitmask.errors import ConfigError
@@ -85,7 +87,7 @@ def plain(config: DictConfig) -> Any:
 
 def settings_of(config: DictConfig) -> Settings:
     with _translated_errors([]):
-        return Settings.parse(plain(config))
+        return Settings.parse(with_attention_of_weights(plain(config), HydraConfig.get().overrides.task))
 
 
 def output_dir() -> Path:
@@ -130,7 +132,7 @@ def _explain(error: Exception, overrides: list[str], sweeping: bool) -> str:
                 return unknown_key(key) + ("" if "." in key else f" A group of your own is +{key}=NAME.")
         for override in OverridesParser.create().parse_overrides(overrides):
             if override.is_sweep_override() and not sweeping:
-                typed = str(override.input_line).lstrip("+")
+                typed = as_typed(str(override.input_line))
                 return f"{typed} lists several values. Add -m to sweep over them, or write a list as [a,b]."
     return f"{str(error).splitlines()[0].rstrip('.')}. `vitmask train --help` shows how settings are written."
 
@@ -139,7 +141,7 @@ def _no_such_option(path: str, options: list[str]) -> str:
     group, _, option = path.rpartition("/")
     if group.startswith("hydra/") and (plugin := _PLUGINS.get(option.partition("_")[0])):
         return f"{group}={option} needs a plugin: pip install {plugin}"
-    options = options or GROUPS.get(group, [])
+    options = [name for name in options or GROUPS.get(group, []) if address_of(name) == name]
     close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(option, options, n=1))
     other = " For any timm model, set model.name." if group == "model" else ""
     choices = f"The choices are {', '.join(options)}, or one of your own with --config-dir"

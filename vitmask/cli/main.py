@@ -89,6 +89,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 
+    maps = command("maps", "draw where each layer and head of a run looks")
+    maps.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
+    maps.add_argument(
+        "overrides", nargs="*", metavar="IMAGE | KEY=VALUE", help="default: four validation images"
+    )
+    maps.add_argument("--out", type=Path, metavar="DIR", help="default: maps/ in the run's directory")
+    maps.add_argument(
+        "--query",
+        type=int,
+        nargs=2,
+        metavar=("ROW", "COLUMN"),
+        help="default: the class token, or the middle patch",
+    )
+
     pack = command("pack", "rewrite a data set as WebDataset tar shards")
     pack.add_argument("source", type=Path, metavar="SRC")
     pack.add_argument("target", type=Path, metavar="DST")

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from vitmask.cli.short_form import address_of, attention_options
 from vitmask.errors import ConfigError
 from vitmask.runs.commands import is_bare_text, key_of, quoted
 from vitmask.settings.keys import CONFIGS, DEFAULTS, KNOWN_KEYS
@@ -97,6 +98,8 @@ class CommandLine:
         key, value = key_of(override), override.partition("=")[2]
         if override.startswith("~"):
             return override
+        if key == "attention":
+            return f"attention={attention_options(value, self.flags.get('--config-dir'))}"
         if key in GROUPS:
             return f"{key}={'none' if value == 'null' and 'none' in GROUPS[key] else value}"
         if re.search("[/@]", key) or (
@@ -113,5 +116,7 @@ class CommandLine:
 def as_typed(override: str) -> str:
     """Without the signs and the needless quotes that `for_hydra` adds."""
     key, _, value = (override := override.removeprefix("++")).partition("=")
+    if key == "attention":
+        return f"attention={','.join(map(address_of, value.split(',')))}"
     bare = f"{key}={value[1:-1]}"
     return bare if re.fullmatch(r"'[\w./:-]+'", value) and is_bare_text(bare) else override

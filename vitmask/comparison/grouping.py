@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from vitmask.comparison.runs import Omission, Run
 from vitmask.errors import RunError
+from vitmask.settings.attention import title_options
 from vitmask.settings.keys import differing_keys
+from vitmask.targets import short_name
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,23 @@ def group_runs(runs: list[Run], baseline: str | None) -> tuple[str, list[Group],
 def _backend_names(runs: list[Run]) -> dict[Run, str]:
     """Titles, told apart by a hash where one title covers different code or settings."""
 
+    # Runs of vitmask 0.1 have only the whole file's digest. A newer run of that file gives the rest.
+    code = {run: run.record.get("attention", {}) for run in runs}
+    newer = {
+        (found["source"], run.title): found["fingerprint"]
+        for run, found in code.items()
+        if found.get("fingerprint")
+    }
+
     def identity(run: Run) -> str:
-        source = run.record.get("attention", {}).get("source")
-        settings = {key: value for key, value in run.attention.items() if value is not None and key != "fn"}
-        function = (run.attention.get("fn") or "").replace(":", ".").rpartition(".")[2]
-        return hashlib.sha256(json.dumps([settings, function, source], sort_keys=True).encode()).hexdigest()[
-            :6
-        ]
+        source = code[run].get("source")
+        fingerprint = code[run].get("fingerprint") or newer.get((source, run.title), source)
+        function = short_name(run.attention.get("fn") or run.attention["name"])
+        # A function may take `variant` or `reference` as an option of its own, as all did in vitmask 0.1.
+        taken = {"variant", "reference"} & set(code[run].get("options", run.attention))
+        own = {key: run.attention[key] for key in taken if run.attention[key] is not None}
+        facts = [function, title_options(run.attention) | own, fingerprint]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:6]
 
     identities = defaultdict(set)
     for run in runs:

@@ -6,7 +6,7 @@ from typing import Any
 from vitmask.errors import ConfigError, WeightsError
 from vitmask.models.weights import Weights
 from vitmask.settings import ModelSettings
-from vitmask.settings.keys import flatten
+from vitmask.settings.keys import targets_in
 
 _NOT_ARCHITECTURE = {"weights", "follow_weights", "use_ema", "new_head", "num_classes", "grad_checkpointing"}
 
@@ -31,19 +31,10 @@ def choose_design(
     if not (same_model or (model.follow_weights and stored)) or (model.target and "_target_" not in stored):
         return weights.required | chosen
     design = stored | chosen | {"name": stored["name"]}
-    if foreign := [key for key in _targets(design) if key not in _targets(chosen)]:
-        overrides = shlex.join(f"model.{key}={_targets(design)[key]}" for key in foreign)
+    if foreign := [key for key in targets_in(design) if key not in targets_in(chosen)]:
+        overrides = shlex.join(f"model.{key}={targets_in(design)[key]}" for key in foreign)
         raise WeightsError(
             f"{weights.source} is for a model of your own, and loading weights never runs code that they "
             f"name. If you trust it, add {overrides}"
         )
     return design
-
-
-def _targets(design: dict[str, Any]) -> dict[str, Any]:
-    """The keys that name code, or hold a list in which something does."""
-    return {
-        key: value
-        for key, value in flatten(design).items()
-        if key.endswith("_target_") or (isinstance(value, list) and "_target_" in repr(value))
-    }

@@ -10,6 +10,7 @@ import timm
 import torch
 from torch import nn
 
+from vitmask.attention.parameters import is_in_backend
 from vitmask.errors import WeightsError
 from vitmask.models.build import build_model, stated_input, timm_arguments
 from vitmask.models.weights import Weights
@@ -25,6 +26,8 @@ def export(weights: Weights, folder: Path) -> None:
         raise _refusal(f"its model is your own, {settings.target}")
     if settings.pre_logits:
         raise _refusal("its ViTs have no tanh layer before the classifier (model.pre_logits)")
+    if extra := [key for key in weights.state if is_in_backend(key)]:
+        raise _refusal(f"its attention has weights of its own, such as {extra[0]}")
     assert weights.outputs is not None
     native = any(key.startswith("embeds.") for key in weights.state)
     model = build_model(settings, weights.outputs, native=native).eval()

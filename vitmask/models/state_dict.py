@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import torch
 from timm.layers import resample_abs_pos_embed
 from timm.models import VisionTransformer, naflexvit
 from torch import Tensor, nn
 
+from vitmask.attention.parameters import BACKEND, is_in_backend
 from vitmask.errors import WeightsError
 from vitmask.models.weights import CLASSIFIER, Weights
+from vitmask.settings import backend_title
 from vitmask.terminal import some_of
 
 
@@ -32,6 +35,25 @@ def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) 
     if (positions := _resized_positions(model, state)) is not None:
         notes.append(f"positions resized from {state['pos_embed'].shape[1]} to {positions.shape[1]} tokens")
         state["pos_embed"] = positions
+
+    if lost := [key for key in state if is_in_backend(key) and key not in own]:
+        trained = f"with {backend_title(weights.attention)}" if weights.attention else "with them"
+        raise WeightsError(
+            f"This attention has no place for {some_of(lost, 3)} in {weights.source}, so those weights would "
+            f"be lost. It was trained {trained}: leave out the attention keys to follow that, or choose it."
+        )
+    first_key: dict[int, str] = {}  # an instance that all sites share has one tensor under several keys
+    for key, tensor in own.items():
+        first = first_key.setdefault(tensor.data_ptr(), key)
+        if is_in_backend(key) and {first, key} <= state.keys() and not torch.equal(state[first], state[key]):
+            raise WeightsError(
+                f"{weights.source} has its own {key} for each site, and this attention shares one, so those "
+                "weights would be lost. Choose the class, and not an instance of it."
+            )
+    if fresh := [key for key in own if is_in_backend(key) and key not in state]:
+        kinds = dict.fromkeys(key.partition(f"{BACKEND}.")[2] for key in fresh)
+        notes.append(f"the attention's {', '.join(kinds)} start fresh ({some_of(fresh, 2)})")
+        state |= {key: own[key] for key in fresh}
 
     misfits = [key for key in own if key in state and state[key].shape != own[key].shape]
     problems = {

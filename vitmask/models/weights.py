@@ -35,6 +35,7 @@ class Weights:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None  # one name for each of the classifier's outputs
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
+    attention: dict[str, Any] | None = None  # the settings of the backend that they were trained with
 
     @property
     def outputs(self) -> int | None:
@@ -77,7 +78,14 @@ def from_checkpoint(checkpoint: dict[str, Any], source: str, *, use_ema: bool = 
     required = {key: value for key, value in about["design"].items() if key in ("norm_eps", "act_layer")}
     state = _state_in(checkpoint, source, use_ema)
     return Weights(
-        source, state, about["design"], required, about["heads"], about["preprocessing"], about["classes"]
+        source,
+        state,
+        about["design"],
+        required,
+        about["heads"],
+        about["preprocessing"],
+        about["classes"],
+        attention=about.get("attention"),
     )
 
 

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from vitmask.attention.call import Call
-from vitmask.numerics.differentiate import Results
+from vitmask.numerics.differentiate import Results, subject_of
 from vitmask.numerics.precision import HALF
 
-# FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients.
-_HALF_OUTPUT_FACTOR, _HALF_GRADIENT_FACTOR = 2, 3
 # In float32 the order of summation matters more, and a real fault is still far outside.
 _FULL_FACTOR = 8
 _FLOOR = 8 * torch.finfo(torch.float32).eps
@@ -24,13 +22,26 @@ _FLOOR = 8 * torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class Deviation:
+    """How far one result is from the truth."""
+
     part: str
     error: float  # norm of the difference over norm of the truth
     budget_used: float  # above 1, rounding does not explain it; infinite for a NaN
 
+    @classmethod
+    def of(cls, part: str, actual: Tensor, truth: Tensor, budget: float, floor: float) -> "Deviation":
+        if not math.isfinite(gap := distance(actual, truth)):
+            return cls(part, math.inf, math.inf)
+        return cls(part, gap / max(norm(truth), floor), gap / budget)
+
     @property
     def subject(self) -> str:
-        return self.part if self.part == "output" else f"{self.part} gradient"
+        return subject_of(self.part)
+
+
+def half_factor(part: str) -> int:
+    """FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients."""
+    return 2 if part == "output" else 3
 
 
 def worst(deviations: list[Deviation]) -> Deviation:
@@ -38,7 +49,7 @@ def worst(deviations: list[Deviation]) -> Deviation:
 
 
 class Oracle:
-    """Judges results for one call and one upstream gradient."""
+    """A judge of results against softmax attention, for one call and one upstream gradient."""
 
     def __init__(self, call: Call, upstream: Tensor) -> None:
         self.call, self.upstream = call, upstream
@@ -46,26 +57,27 @@ class Oracle:
         self._term_sizes = _term_sizes(_spelled_out(call, torch.float64), upstream, self.weights)
 
     def judge(self, results: Results, dtype: torch.dtype) -> list[Deviation]:
-        """Compare results that were computed in `dtype`.
+        """Compare results that were computed in `dtype`."""
+        return [
+            Deviation.of(part, results[part], self.truth[part], budget, self._floor(part))
+            for part, budget in self.budgets(dtype).items()
+        ]
+
+    def budgets(self, dtype: torch.dtype) -> dict[str, float]:
+        """How far from the truth each result may be.
 
         float64 gets float32's budget, since correct code often takes its softmax in float32.
         """
-        careful, _, _ = _attend(
-            self.call, self.upstream, torch.float32, dtype if dtype in HALF else torch.float32
-        )
-        deviations = []
-        for part, actual in results.items():
-            truth = self.truth[part]
-            half_factor = _HALF_OUTPUT_FACTOR if part == "output" else _HALF_GRADIENT_FACTOR
-            factor = half_factor if dtype in HALF else _FULL_FACTOR
-            floor = _FLOOR * self._term_sizes[part] + 1e-30
-            budget = factor * _distance(careful[part], truth) + floor
-            distance = _distance(actual, truth)
-            if math.isfinite(distance):
-                deviations.append(Deviation(part, distance / max(_norm(truth), floor), distance / budget))
-            else:
-                deviations.append(Deviation(part, math.inf, math.inf))
-        return deviations
+        is_half = dtype in HALF
+        careful, _, _ = _attend(self.call, self.upstream, torch.float32, dtype if is_half else torch.float32)
+        return {
+            part: (half_factor(part) if is_half else _FULL_FACTOR) * distance(careful[part], truth)
+            + self._floor(part)
+            for part, truth in self.truth.items()
+        }
+
+    def _floor(self, part: str) -> float:
+        return _FLOOR * self._term_sizes[part] + 1e-30
 
 
 def visible(call: Call) -> Tensor:
@@ -163,9 +175,9 @@ def _term_sizes(call: Call, upstream: Tensor, weights: Tensor) -> dict[str, floa
     return {part: math.sqrt(terms.sum().item()) for part, terms in sums.items()}
 
 
-def _norm(tensor: Tensor) -> float:
+def norm(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor).item()
 
 
-def _distance(actual: Tensor, truth: Tensor) -> float:
-    return _norm(actual.double() - truth)
+def distance(actual: Tensor, truth: Tensor) -> float:
+    return norm(actual.double() - truth)

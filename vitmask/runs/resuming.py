@@ -3,6 +3,7 @@
 from vitmask.errors import RunError
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.recipe import recipe_of
+from vitmask.settings.attention import own_code
 from vitmask.settings.keys import differing_keys
 
 _ELSEWHERE = "Undo that to continue it, or give the new run another hydra.run.dir."
@@ -34,8 +35,9 @@ def earlier_run(run: RunDirectory, record: Record) -> Record | None:
         changes.append(f"from_run was {before} and is now {after}")
     if run.checkpoint.exists() and not changes:
         config = record["config"]
-        if earlier["attention"]["source"] != record["attention"]["source"]:
-            changes.append(f"the code of {config['attention']['fn']} has changed")
+        known_by = "fingerprint" if "fingerprint" in earlier["attention"] else "source"  # as in vitmask 0.1
+        if earlier["attention"][known_by] != record["attention"][known_by]:
+            changes.append(f"the code of {' or '.join(own_code(config['attention']).values())} has changed")
         if earlier.get("model_source") != record["model_source"]:
             changes.append(f"the code of {config['model']['_target_']} has changed")
     if changes:

@@ -1,7 +1,7 @@
 """The config as typed, checked values. configs/base.yaml has each key's default and meaning."""
 
+from vitmask.settings.attention import AttentionSettings, backend_title
 from vitmask.settings.sections import (
-    AttentionSettings,
     AugmentSettings,
     CheckpointSettings,
     Colour,
@@ -10,7 +10,6 @@ from vitmask.settings.sections import (
     ModelSettings,
     OptimSettings,
     Settings,
-    backend_title,
 )
 from vitmask.settings.trainer import TrainerSettings
 

@@ -34,6 +34,15 @@ def map_strings(config: Any, change: Callable[[str, str], str], key: str = "") -
     return change(key, config) if isinstance(config, str) else config
 
 
+def targets_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that name code, or hold a list in which something does."""
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if value and (key.endswith("_target_") or (isinstance(value, list) and "_target_" in repr(value)))
+    }
+
+
 def differing_keys(*flat_configs: Mapping[str, Any]) -> list[str]:
     keys = sorted({key for config in flat_configs for key in config})
     return [

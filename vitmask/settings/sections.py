@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from vitmask.settings.attention import AttentionSettings
 from vitmask.settings.base import OpenSection, Section
 from vitmask.settings.keys import CONFIGS, map_strings, unknown_key
 from vitmask.settings.trainer import TrainerSettings
@@ -36,40 +37,6 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Folder = Annotated[str, AfterValidator(_absolute)]
 Target = Annotated[str | None, Field(alias="_target_")]
 Colour = tuple[float, float, float]
-
-
-class AttentionSettings(OpenSection):
-    section = "attention"
-
-    name: Literal["sdpa", "reference", "masked_safe", "control", "custom"]
-    fn: Annotated[str, AfterValidator(absolute_address)] | None
-    label: str | None
-
-    @model_validator(mode="after")
-    def _function_goes_with_custom(self) -> Self:
-        if self.name == "custom" and not self.fn:
-            raise ValueError("attention=custom needs attention.fn=pkg.module.name or path/file.py:name")
-        if self.name != "custom" and self.fn:
-            raise ValueError(f"attention.fn would be ignored by attention={self.name}; add attention=custom")
-        return self
-
-    @property
-    def title(self) -> str:
-        return backend_title(self.plain())
-
-
-def backend_title(attention: Mapping[str, Any]) -> str:
-    """A backend's name in reports, such as `reference+upcast`. The section need not be valid."""
-    is_custom = attention.get("name") == "custom"
-    options = [
-        key if value is True else f"{key}={value}"
-        for key, value in sorted(attention.items())
-        if key not in AttentionSettings.model_fields
-        and value is not None
-        and (is_custom or value is not False)
-    ]
-    name = short_name(str(attention["fn"])) if attention.get("fn") else attention.get("name", "sdpa")
-    return str(attention.get("label") or "+".join([name, *options]))
 
 
 class ModelSettings(OpenSection):

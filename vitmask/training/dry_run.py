@@ -7,14 +7,17 @@ from torch import Tensor
 
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
-from vitmask.attention.inspection import kernel_behind
+from vitmask.attention.inspection import kernel_name, parameters_behind
 from vitmask.attention.swap import observing
 from vitmask.data.pipeline.normalizing import Images
 from vitmask.errors import AttentionError, ConfigError
 from vitmask.numerics import gradient_report
-from vitmask.numerics.differentiate import WrongShapeError, require_shape
+from vitmask.numerics.differentiate import first_call
 from vitmask.numerics.precision import autocast_to
+from vitmask.targets import place_of
+from vitmask.terminal import some_of, warn
 from vitmask.training.module import ViTClassifier
+from vitmask.training.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -22,31 +25,34 @@ class DryRun:
     """What the pass showed."""
 
     kernels: dict[str, str]  # for each site that was reached
+    sites: list[str]  # those of them that have the backend; the others have sdpa
     tokens: int
     unused: list[str]  # parameters that got no gradient
 
     @property
     def kernel(self) -> str:
-        return " and ".join(dict.fromkeys(self.kernels.values()))
+        return " and ".join(dict.fromkeys(self.kernels[site] for site in self.sites))
+
+    @property
+    def has_second_derivative(self) -> bool:
+        return set(self.kernels.values()) <= {"python", "math", "dense"}
 
     def summary(self) -> str:
+        if len(self.sites) < len(self.kernels):
+            return f"at {some_of(self.sites)} ({self.kernel} kernel), and sdpa at the other sites"
         return f"at {len(self.kernels)} site{'s' * (len(self.kernels) > 1)} ({self.kernel} kernel)"
 
     def record(self) -> dict[str, object]:
-        return {"sites": list(self.kernels), "kernel": self.kernel, "kernel_by_site": self.kernels}
+        return {"sites": self.sites, "kernel": self.kernel, "kernel_by_site": self.kernels}
 
 
-def dry_run(module: ViTClassifier, images: Images, classes: int, dtype: torch.dtype) -> DryRun:
+def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dtype) -> DryRun:
     """Run `images` forward, and in training mode backward too. The model is left as it was found."""
-    kernels, lengths = {}, []
+    kernels, lengths, classes = {}, [], setup.head.outputs
 
     def observe(site: str, backend: Adapter, call: Call) -> Tensor:
-        output = backend(call)
-        try:
-            require_shape(output, torch.Size([*call.query.shape[:-1], call.value.shape[-1]]))
-        except WrongShapeError as error:
-            raise AttentionError(f"{backend.name}() does not fit {site}. {error}") from None
-        kernels[site] = kernel_behind(output, call) or ("math" if backend.name == "sdpa" else "python")
+        output = first_call(site, backend, call)
+        kernels[site] = kernel_name(backend, call, output)
         lengths.append(call.key.shape[-2])
         return output
 
@@ -55,7 +61,20 @@ def dry_run(module: ViTClassifier, images: Images, classes: int, dtype: torch.dt
         with autocast_to(module.device, dtype):
             logits = module(images)
         if module.training:
-            logits.sum().backward()
+            if strays := parameters_behind(logits) - set(module.model.parameters()):
+                warn(
+                    f"The attention uses {len(strays)} parameter(s) that the model does not hold, so they "
+                    "are neither trained nor saved. Make it an nn.Module class that creates them in __init__."
+                )
+            try:
+                logits.sum().backward()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise AttentionError(
+                    f"The backward pass fails{place_of(error)}: {error}\n"
+                    "`vitmask check` with the same attention keys tries the attention on its own."
+                ) from error
     unused = gradient_report(module.model).missing
     module.zero_grad()
     for buffer, before in buffers:
@@ -65,8 +84,8 @@ def dry_run(module: ViTClassifier, images: Images, classes: int, dtype: torch.dt
             f"The model returns shape {tuple(logits.shape)}, not logits of shape (images, {classes}). "
             "End it in a classifier with num_classes outputs."
         )
-    if not kernels:
+    if not (sites := [site for site in kernels if site in setup.sites]):
         raise AttentionError(
             "The model ran without reaching any attention site. Choose a ViT for model.name."
         )
-    return DryRun(kernels, max(lengths), unused)
+    return DryRun(kernels, sites, max(lengths), unused)

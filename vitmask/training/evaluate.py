@@ -40,13 +40,13 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
     with ExitStack() as stack:
         if ranks.is_main:
             stack.enter_context(run.locked())
-        backend, dataset = load_inputs(job)
+        attention, dataset = load_inputs(job)
         weights = read_weights(settings.model.weights, use_ema=settings.model.use_ema)
-        setup = set_up(job, ranks, backend, dataset, weights)
+        setup = set_up(job, ranks, attention, dataset, weights)
         data = setup.data
         module = ViTClassifier(setup.model, mask_queries=settings.input.mask_queries).to(ranks.device).eval()
         images, _ = data.on_device(data.validation.batches.for_evaluation(range(1)))
-        trial = dry_run(module, images, setup.head.outputs, ranks.hardware.dtype)
+        trial = dry_run(module, images, setup, ranks.hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {trial.summary()}, {ranks.hardware.summary()}")
 
         # In a training run's directory, only the predictions are added.

@@ -58,7 +58,11 @@ class ViTClassifier(LightningModule):
         self.model, self.optim = model, OptimSettings.parse(optim)
         self.label_smoothing, self.seed, self.mask_queries = label_smoothing, seed, mask_queries
         decay = self.optim.ema_decay
-        self.ema = ModelEmaV3(model, decay).requires_grad_(False) if decay else None
+        # Going by the state dict, as it does for buffers, timm would average a shared weight once per key.
+        has_shared = len(dict(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+        self.ema = (
+            ModelEmaV3(model, decay, exclude_buffers=has_shared).requires_grad_(False) if decay else None
+        )
         self.compiled_forward = _compiled(model, compile)
         self.optimizer: Any = None  # built when training starts, unless it is set before
         self.scores: dict[str, float] = {}  # of the last validation

@@ -11,7 +11,10 @@ import torch
 
 from vitmask.data.sources.dataset import Dataset
 from vitmask.distributed.ranks import Ranks
+from vitmask.fingerprint import file_digest, fingerprint, is_installed
 from vitmask.runs.directory import Record
+from vitmask.settings import Settings
+from vitmask.settings.attention import own_code
 from vitmask.training.job import Job
 
 
@@ -47,6 +50,18 @@ def new_record(job: Job, dataset: Dataset, ranks: Ranks) -> Record:
             "images": {name: len(split.labels) for name, split in splits},
             "fingerprint": {name: split.fingerprint() for name, split in splits},
         },
+    }
+
+
+def code_fingerprints(settings: Settings) -> Record:
+    """Those of the user's attention and model, by which a resume and a comparison recognise them."""
+    own, fn, model = own_code(settings.attention.plain()), settings.attention.fn, settings.model.target
+    attention = "+".join(fingerprint(address, f"attention.{key}") for key, address in own.items())
+    return {
+        "attention": {"fingerprint": attention or None, "source": fn and file_digest(fn, "attention.fn")},
+        "model_source": None
+        if not model or is_installed(model, "model._target_")
+        else fingerprint(model, "model._target_"),
     }
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from vitmask.attention import Backend, swap_attention
-from vitmask.attention.registry import load_backend
+from vitmask.attention.registry import Attention, load_attention
 from vitmask.data.pipeline.order import derive_seed
 from vitmask.data.pipeline.preprocessing import choose_preprocessing
 from vitmask.data.pipeline.transforms import Patching, Transform
@@ -20,7 +19,7 @@ from vitmask.models.head import Head, choose_head
 from vitmask.models.state_dict import attention_heads, load_weights
 from vitmask.models.weights import Weights
 from vitmask.runs.directory import Record
-from vitmask.settings import ModelSettings, Settings
+from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.job import Job
 from vitmask.training.schedule import validation_images
@@ -36,6 +35,8 @@ class Setup:
     data: ImageDataModule
     head: Head
     design: dict[str, Any]
+    attention: dict[str, Any]  # its settings
+    sites: list[str]  # those that have the backend; the others have sdpa
 
     def record(self) -> Record:
         """Its part of run.json."""
@@ -51,25 +52,27 @@ class Setup:
         """What a checkpoint needs so that its weights can be used with no other file."""
         return {
             "design": self.design,
+            "attention": self.attention,
             "heads": attention_heads(self.model),
             "preprocessing": asdict(self.data.transform.preprocessing),
             "classes": self.head.classes,
         }
 
 
-def load_inputs(job: Job) -> tuple[Backend, Dataset]:
+def load_inputs(job: Job) -> tuple[Attention, Dataset]:
     """The attention backend and the data set, which are all it takes to tell one run from another."""
-    attention, data, own = job.settings.attention, job.settings.data, None
-    backend = load_backend(attention.name, attention.fn, attention.arguments)
+    chosen, data, own = job.settings.attention, job.settings.data, None
+    with seeded(derive_seed(job.settings.seed, "attention")):  # an instance draws its weights on import
+        attention = load_attention(chosen.name, chosen.fn, chosen.arguments)
     if data.target:
         with seeded(data.subset_seed):  # so that a random split is the same on every rank and in every run
             config = {"_target_": data.target, **data.arguments, **({"root": data.root} if data.root else {})}
             own = job.instantiate(config, "data")
     native = job.settings.input.name == "native"
-    return backend, open_dataset(data, own, need_train=job.kind == "train", outlined=native)
+    return attention, open_dataset(data, own, need_train=job.kind == "train", outlined=native)
 
 
-def set_up(job: Job, ranks: Ranks, backend: Backend, dataset: Dataset, weights: Weights | None) -> Setup:
+def set_up(job: Job, ranks: Ranks, attention: Attention, dataset: Dataset, weights: Weights | None) -> Setup:
     """Build the model and the data module, and say what they are."""
     settings = job.settings
     hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
@@ -80,13 +83,17 @@ def set_up(job: Job, ranks: Ranks, backend: Backend, dataset: Dataset, weights: 
     torch.manual_seed(derive_seed(settings.seed, "weights"))
     native = settings.input.name == "native"
     model = build_model(blueprint, head.outputs, native=native, instantiate=job.instantiate)
+    with seeded(derive_seed(settings.seed, "attention")):
+        sites = attention.put_into(model)
     notes = []
     if weights is not None:
         notes = [f"weights from {weights.source}", *load_weights(model, weights, new_head=head.is_new)]
         notes += [f"a new head for {head.outputs:,} classes"] if head.is_new else []
+        if weights.attention and (before := backend_title(weights.attention)) != settings.attention.title:
+            notes.append(f"they were trained with {before}")
     if head.outputs != (classes := len(dataset.classes)):
         notes.append(f"the {classes:,} classes keep their indices in its {head.outputs:,}-way head")
-    swap_attention(model, backend).to(ranks.device)
+    model.to(ranks.device)
 
     transform = _transform(settings, dataset, model, weights)
     data = ImageDataModule(
@@ -99,7 +106,7 @@ def set_up(job: Job, ranks: Ranks, backend: Backend, dataset: Dataset, weights: 
     accumulate = settings.trainer.accumulate_grad_batches
     data.place(ranks.device, ranks.rank, ranks.world, ranks.hardware.per_node, accumulate)
 
-    setup = Setup(model, data, head, design)
+    setup = Setup(model, data, head, design, settings.attention.plain(), sites)
     ranks.say(
         "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.2f}M parameters", *notes])
     )

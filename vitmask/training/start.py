@@ -1,9 +1,11 @@
 """Where training starts: at step 0, at the run's own checkpoint, or at that of the run in `from_run`."""
 
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from vitmask.distributed.ranks import Ranks
@@ -59,21 +61,34 @@ class Start:
         weights, self.weights = self.weights, None
         return weights
 
-    def take_state(self, optimizer: Optimizer, ranks: Ranks) -> State:
-        """Of another run's state, only what fits the new settings and `optimizer`."""
+    def take_state(self, model: nn.Module, optimizer: Optimizer, ranks: Ranks) -> State:
+        """Of a saved state, only what fits the new settings and `optimizer`."""
         state, self.state = self.state, {}
-        if self.parent is None:
+        if not state:
             return state
-        before, now = self.parent["optim"], self.settings.optim.plain()
+        now = self.settings.optim.plain()
+        before = now if self.parent is None else self.parent["optim"]
         changed = {key for key in {*before, *now} - _NOT_IN_THE_OPTIMISER if before.get(key) != now.get(key)}
-        saved, fresh = state["optimizer"]["param_groups"], optimizer.state_dict()["param_groups"]
-        if changed <= _CAN_CHANGE_MIDWAY and [g["params"] for g in saved] == [g["params"] for g in fresh]:
-            for old, new in zip(saved, fresh, strict=True):  # loading a state brings its settings back too
-                old |= {key: new[key] for key in changed & new.keys()}
-        else:
-            ranks.warn("The optimiser differs from that run's, so it starts with no momentum.")
+        fresh = {parameter for name, parameter in model.named_parameters() if name not in state["state_dict"]}
+        if changed - _CAN_CHANGE_MIDWAY or not _fit(state["optimizer"], optimizer, fresh, changed):
+            ranks.warn("The optimiser differs from the one that was saved, so it starts with no momentum.")
             del state["optimizer"]
-        return {key: value for key, value in state.items() if key not in _NOT_INHERITED}
+        return {
+            key: value for key, value in state.items() if self.parent is None or key not in _NOT_INHERITED
+        }
+
+
+def _fit(saved: dict[str, Any], optimizer: Optimizer, fresh: set[Any], changed: set[str]) -> bool:
+    """Give a saved state the `changed` settings, and room for `fresh` parameters. False if it cannot fit."""
+    groups, unused_ids = saved["param_groups"], itertools.count(-1, -1)
+    sizes = [sum(parameter not in fresh for parameter in group["params"]) for group in optimizer.param_groups]
+    if sizes != [len(group["params"]) for group in groups]:
+        return False
+    for old, new in zip(groups, optimizer.param_groups, strict=True):
+        ids = iter(old["params"])
+        old["params"] = [next(unused_ids if parameter in fresh else ids) for parameter in new["params"]]
+        old |= {key: new[key] for key in changed & new.keys()}  # loading a state brings its settings back too
+    return True
 
 
 def find_start(settings: Settings, run: RunDirectory, ranks: Ranks) -> Start:

@@ -31,7 +31,7 @@ def restore_training(trainer: Trainer, module: ViTClassifier, state: State) -> N
     if "optimizer" in state:
         module.optimizer.load_state_dict(state["optimizer"])
     if module.ema is not None:
-        module.ema.module.load_state_dict(state.get("state_dict_ema", module.model.state_dict()))
+        module.ema.module.load_state_dict(module.model.state_dict() | state.get("state_dict_ema", {}))
     if trainer.scaler is not None and "scaler" in state:
         trainer.scaler.load_state_dict(state["scaler"])
 

@@ -6,14 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from vitmask.attention.registry import source_digest
 from vitmask.data.pipeline.order import derive_seed
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
-from vitmask.errors import ConfigError
 from vitmask.models.control import nudge_weights
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.recipe import recipe_of
@@ -21,29 +18,18 @@ from vitmask.runs.resuming import earlier_run
 from vitmask.runs.status import running
 from vitmask.settings import Settings
 from vitmask.settings.keys import flatten
-from vitmask.targets import locate
 from vitmask.terminal import duration, progress, say
-from vitmask.training._compat import drive_by_step
-from vitmask.training.callbacks.checkpoints import CheckpointFiles
-from vitmask.training.callbacks.health import GradientWatch, UnreadableWatch
-from vitmask.training.callbacks.metrics import MetricsWriter
-from vitmask.training.callbacks.probes import Prober
+from vitmask.training.build import build_module, build_run
 from vitmask.training.callbacks.run import RunCallback
-from vitmask.training.callbacks.speed import Speedometer
-from vitmask.training.dry_run import DryRun, dry_run
+from vitmask.training.dry_run import dry_run
 from vitmask.training.job import Job
-from vitmask.training.loggers import RunLogger, UserLoggers
 from vitmask.training.metrics import describe_scores
-from vitmask.training.module import ViTClassifier
-from vitmask.training.optimizer import build_optimizer, needs_second_derivative
-from vitmask.training.record import new_record
+from vitmask.training.record import code_fingerprints, new_record
 from vitmask.training.schedule import Schedule
-from vitmask.training.setup import Setup, load_inputs, set_up
-from vitmask.training.start import Start, find_start
-from vitmask.training.state import restore_training
-from vitmask.training.trainer import build_callbacks, build_trainer
+from vitmask.training.setup import load_inputs, set_up
+from vitmask.training.start import find_start
 
-_STEPS_BETWEEN_GPU_READS = 20
+_ADDRESSES = ("._target_", ".fn", ".reference", ".score_mod", ".mask_mod")
 
 
 def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
@@ -55,8 +41,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             stack.enter_context(run.locked())
 
         # Is it a new run, a stopped one, or one that is done?
-        backend, dataset = load_inputs(job)
-        record = new_record(job, dataset, ranks) | _code_fingerprints(settings, backend)
+        attention, dataset = load_inputs(job)
+        record = new_record(job, dataset, ranks) | code_fingerprints(settings)
         ranks.confirm_same(_what_ranks_share(settings, record))
         earlier = ranks.from_main(earlier_run(run, record) if ranks.is_main else None)
         if earlier and earlier["status"] == "finished":
@@ -65,18 +51,18 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         start = find_start(settings, run, ranks)
 
         # Build all that can be refused, before anything is written.
-        setup = set_up(replace(job, settings=start.settings), ranks, backend, dataset, start.take_weights())
+        setup = set_up(replace(job, settings=start.settings), ranks, attention, dataset, start.take_weights())
         assert dataset.train is not None
         schedule = Schedule.of(settings, len(dataset.train.labels))
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
         if start.is_new_control:
             nudge_weights(setup.model, derive_seed(settings.seed, "control"))
-        module, data = _module(settings, setup, schedule).to(ranks.device), setup.data
+        module, data = build_module(settings, setup, schedule).to(ranks.device), setup.data
         data.epoch_steps = schedule.epoch_steps
         images, _ = data.on_device(data.training.first_images(start.step, 2))
-        trial = dry_run(module, images, setup.head.outputs, ranks.hardware.dtype)
+        trial = dry_run(module, images, setup, ranks.hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {trial.summary()}")
-        trainer, callback = _trainer(job, ranks, signals, run, setup, module, schedule, trial, start)
+        trainer, callback = build_run(job, ranks, signals, run, setup, module, schedule, trial, start)
         ranks.say(
             f"Training: {schedule.steps:,} steps of {settings.data.batch_size:,} images, seed "
             f"{settings.seed}, {ranks.hardware.summary()}{start.summary()}"
@@ -88,7 +74,9 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if ranks.is_main:
             run.rewind(start.step)
             record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
-            record["attention"] |= trial.record()
+            record["attention"] |= trial.record() | {
+                "options": sorted(getattr(attention.backend, "keywords", ()))
+            }
             record["unreadable"] = callback.metrics.unreadable.known
             if earlier:
                 record |= {key: earlier[key] for key in ("id", "created", "command", "cwd")}
@@ -111,94 +99,13 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             _finish(run, callback, time.perf_counter() - started)
 
 
-def _code_fingerprints(settings: Settings, backend: Any) -> Record:
-    model = settings.model.target and source_digest(locate(settings.model.target, "model._target_"))
-    return {"attention": {"source": settings.attention.fn and source_digest(backend)}, "model_source": model}
-
-
 def _what_ranks_share(settings: Settings, record: Record) -> dict[str, Any]:
     """The recipe, and the settings that decide when ranks wait for each other. Paths may differ by node."""
     plain = settings.plain()
     facts = recipe_of(plain) | flatten({key: plain[key] for key in ("trainer", "checkpoint", "probes")})
-    facts |= {
-        key: Path(facts[key]).name for key in facts if key.endswith((".fn", "._target_")) and facts[key]
-    }
-    facts |= {"attention code": record["attention"]["source"], "model code": record["model_source"]}
+    facts |= {key: Path(str(facts[key])).name for key in facts if key.endswith(_ADDRESSES) and facts[key]}
+    facts |= {"attention code": record["attention"]["fingerprint"], "model code": record["model_source"]}
     return facts | {"data": record["data"]["fingerprint"], "callbacks": list(settings.callbacks)}
-
-
-def _module(settings: Settings, setup: Setup, schedule: Schedule) -> ViTClassifier:
-    module = ViTClassifier(
-        setup.model,
-        label_smoothing=settings.augment.label_smoothing,
-        seed=settings.seed,
-        compile=settings.trainer.compile,
-        mask_queries=settings.input.mask_queries,
-        **settings.optim.plain() | {"warmup_steps": schedule.warmup_steps},
-    )
-    module.optimizer = build_optimizer(setup.model, settings.optim)
-    attention = settings.attention
-    is_fused = attention.name not in ("reference", "custom") and attention.arguments.get("kernel") != "math"
-    if is_fused and needs_second_derivative(settings.optim):
-        raise ConfigError(
-            f"{settings.optim.name} needs second derivatives. Use attention=reference or "
-            "attention.kernel=math."
-        )
-    return module
-
-
-def _trainer(
-    job: Job,
-    ranks: Ranks,
-    signals: StopSignals,
-    run: RunDirectory,
-    setup: Setup,
-    module: ViTClassifier,
-    schedule: Schedule,
-    trial: DryRun,
-    start: Start,
-) -> tuple[Trainer, RunCallback]:
-    """The Trainer at the run's first step, and the callback that does the run's own work."""
-    settings, data, is_dev_run = job.settings, setup.data, bool(job.settings.trainer.fast_dev_run)
-    state = start.take_state(module.optimizer, ranks)
-    loggers = UserLoggers(
-        {} if is_dev_run else settings.logger.lightning_loggers(), run.path, job.instantiate
-    )
-    logged = RunLogger(run.path)
-    images = data.training.order.images
-    unreadable = UnreadableWatch(
-        state.get("unreadable", {}), images, settings.data.max_unreadable, ranks, run
-    )
-    data.on_unreadable = unreadable.found.update
-    gradients = GradientWatch(list(module.trainable()), trial.unused, schedule.steps)
-    usual_reads = _STEPS_BETWEEN_GPU_READS if ranks.device.type == "cuda" else 1
-    callback = RunCallback(
-        module,
-        schedule,
-        ranks,
-        signals,
-        metrics=MetricsWriter(module, data, ranks, run.metrics, logged, loggers, gradients, unreadable),
-        read_every=settings.trainer.log_every_n_steps or usual_reads,
-        checkpoints=None if is_dev_run else CheckpointFiles(run, settings.checkpoint),
-        prober=Prober(module, data, ranks.hardware.dtype, trial.tokens, run.probes, loggers),
-        speed=Speedometer(settings.data.batch_size, ranks.device, run.speed, loggers),
-        about=setup.about(),
-        resumed={key: state[key] for key in ("callbacks", "stop_requested") if key in state},
-        saved_step=start.step if start.is_resume else None,
-    )
-    trainer = build_trainer(
-        settings.trainer,
-        schedule,
-        ranks,
-        run.path,
-        callbacks=[*build_callbacks(settings.callbacks, job.instantiate), callback],
-        loggers=[*loggers.loggers, logged],
-        instantiate=job.instantiate,
-        has_unused=bool(trial.unused),
-    )
-    drive_by_step(trainer, start.step, schedule.epoch_steps, callback.after_step, callback.validates)
-    restore_training(trainer, module, state)
-    return trainer, callback
 
 
 def _finish(run: RunDirectory, callback: RunCallback, seconds: float) -> None:

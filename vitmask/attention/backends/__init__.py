@@ -1,1 +1,1 @@
-"""The backends that compute softmax attention: `sdpa`, `reference` and `masked_safe`."""
+"""The backends that compute softmax attention, `sdpa`, `reference` and `masked_safe`, and torch's `flex`."""

@@ -18,7 +18,7 @@ Score weights on the validation split, and write predictions.csv. It takes the k
   vitmask eval data=imagenet data.root=PATH model.weights=google/vit-base-patch16-224
 
 WEIGHTS is a run directory, a checkpoint, a weights file, or a Hub id of timm or of a Hugging Face ViT.
-The architecture and the preprocessing follow the weights, unless you set model.name or data.crop_pct."""
+The architecture, the attention and the preprocessing follow the weights, unless you choose others."""
 
 
 def run(arguments: list[str]) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from vitmask.errors import WeightsError
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import backend_title
+from vitmask.settings.attention import SOFTMAX_BACKENDS
 from vitmask.terminal import say, warn
 
 
@@ -24,14 +25,14 @@ def run(run_dir: Path, target: Path, ema: bool) -> int:
 
 
 def _require_softmax_attention(run: RunDirectory) -> None:
-    """timm will run SDPA, so the user's function must have been shown to compute the same."""
+    """timm will run SDPA, so any other backend must have been shown to compute the same."""
     attention = run.read()["config"]["attention"]
-    if not attention["fn"]:
+    if attention["name"] in SOFTMAX_BACKENDS:
         return
-    used = [site.get("float32_budget_used") for row in run.probes.read() for site in row["sites"].values()]
-    if not used or None in used or max(used) > 1:
+    sites = [site for row in run.probes.read() for site in row["sites"].values()]
+    if not sites or any("judged_against" in s or (s.get("float32_budget_used") or 2) > 1 for s in sites):
         raise WeightsError(
-            "timm cannot express this model: it would run softmax attention, and the probes do not show "
-            f"that {backend_title(attention)} computes the same. To use the weights, call "
-            "vitmask.swap_attention on the model and load the checkpoint's `state_dict`."
+            "timm cannot express this model: it would run softmax attention, and the probes do not show that "
+            f"{backend_title(attention)} computes the same. To use the weights, call vitmask.swap_attention "
+            "on the model and load the checkpoint's `state_dict`."
         )

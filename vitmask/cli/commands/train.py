@@ -24,7 +24,7 @@ usage: vitmask train [-m] [KEY=VALUE ...]
 Train a ViT. With -m, sweep over comma-separated values and then compare the backends.
 
   vitmask train attention=reference
-  vitmask train attention=custom attention.fn=my_file.py:my_attention
+  vitmask train attention=my_file.py:my_attention
   vitmask train data=imagenet data.root=PATH experiment=vit_s16 trainer.devices=8
   vitmask train -m attention=sdpa,masked_safe,control seed=0,1,2
   vitmask train logger=[wandb,tensorboard] callbacks.mine._target_=my_file.py:MyCallback

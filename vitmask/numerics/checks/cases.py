@@ -1,6 +1,6 @@
 """The inputs that `check_attention` tries."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from vitmask.attention.call import Call
 
 @dataclass(frozen=True)
 class Case:
+    """One call, and the words for it in a finding."""
+
     label: str
     call: Call
     strided: bool = False
@@ -18,11 +20,22 @@ class Case:
 
 @dataclass
 class Cases:
-    """Seeded inputs on one device, in one dtype."""
+    """Seeded inputs on one device, in one dtype. `heads`, `width` and `tokens`, if set, hold for all."""
 
     device: torch.device
     dtype: torch.dtype
+    heads: int | None = None
+    width: int | None = None
+    tokens: int | None = None
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    @property
+    def length(self) -> int:
+        """The tokens of a call that asks for no other number."""
+        return self.tokens or 24
+
+    def anew(self, dtype: torch.dtype) -> "Cases":
+        return replace(self, dtype=dtype, generator=torch.Generator().manual_seed(0))
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, self.dtype)
@@ -37,11 +50,15 @@ class Cases:
         **options: Any,
     ) -> Call:
         """`spread` is the standard deviation of the scores."""
-        query, key, value = (self.noise(batch, heads, tokens, width) for _ in range(3))
+        query, key, value = (
+            self.noise(batch, self.heads or heads, self.tokens or tokens, self.width or width)
+            for _ in range(3)
+        )
         return Call(query * spread**0.5, key * spread**0.5, value, **options)
 
     def padding(self, tokens: int = 24) -> Tensor:
         """(2, 1, 1, tokens). Both images are padded, by different amounts."""
+        tokens = self.tokens or tokens
         lengths = torch.tensor([tokens - 1 - tokens // 8, tokens // 3 + 1])
         return (torch.arange(tokens) < lengths[:, None])[:, None, None].to(self.device)
 
@@ -62,7 +79,8 @@ class Cases:
             (2, 2, 1, 16),
         ]
         shapes += [(9, 12, 2, 128), (1, 1, 65, 72), (2, 16, 32, 32), (1, 1, 1025, 16)]
-        cases = [Case(f"shape {shape}", self.call(*shape)) for shape in shapes]
+        calls = [self.call(*shape) for shape in (shapes[:1] if self.tokens else shapes)]
+        cases = [Case(f"shape {tuple(call.query.shape)}", call) for call in calls]
         return [
             *cases,
             Case("a second call of one shape", self.call(*shapes[0])),
@@ -86,7 +104,7 @@ class Cases:
         call = self.call()
         offset = torch.zeros_like(call.query)
         offset[..., 0] = 42  # 42 * 42 / sqrt(32) moves every score by 312
-        tied = torch.cat([call.key[:, :, :12]] * 2, dim=2)
+        tied = call.key[:, :, torch.arange(self.length) % -(-self.length // 2)]
         return [
             Case("scores of spread 16", self.call(tokens=197, spread=16)),
             Case("scores of spread 64", self.call(tokens=64, spread=64)),
@@ -102,9 +120,10 @@ class Cases:
     def boolean_masks(self) -> list[Case]:
         cases = [
             Case(f"padding at {tokens} tokens", self.call(2, 2, tokens, 64, attn_mask=self.padding(tokens)))
-            for tokens in (24, 64, 197, 576)
+            for tokens in ([self.tokens] if self.tokens else (24, 64, 197, 576))
         ]
-        for shape in [(24, 24), (2, 1, 24, 24), (2, 1, 24, 24), (2, 3, 24, 24), (1, 3, 24, 24)]:
+        heads, n = self.heads or 3, self.length
+        for shape in [(n, n), (2, 1, n, n), (2, 1, n, n), (2, heads, n, n), (1, heads, n, n)]:
             cases.append(Case(f"a mask of shape {shape}", self.call(attn_mask=self.scattered(*shape))))
         low = self.call(attn_mask=self.padding())
         low.query[..., 0], low.key[..., 0] = -42, 42  # a weak fill value would now outscore every real key
@@ -117,31 +136,34 @@ class Cases:
         ]
 
     def float_masks(self) -> list[Case]:
+        heads, n = self.heads or 3, self.length
         lowest = self.as_bias(self.padding()).clamp(min=torch.finfo(self.dtype).min)
         return [
-            Case("a bias", self.call(attn_mask=self.noise(2, 3, 24, 24))),
-            Case("a large bias", self.call(attn_mask=self.noise(24, 24) * 4 - 150)),
-            Case("a bias with -inf", self.call(attn_mask=self.as_bias(self.scattered(2, 1, 24, 24)))),
+            Case("a bias", self.call(attn_mask=self.noise(2, heads, n, n))),
+            Case("a large bias", self.call(attn_mask=self.noise(n, n) * 4 - 150)),
+            Case("a bias with -inf", self.call(attn_mask=self.as_bias(self.scattered(2, 1, n, n)))),
             Case("the lowest finite value", self.call(attn_mask=lowest)),
-            Case("a learned bias", self.call(attn_mask=self.noise(1, 3, 24, 24).requires_grad_())),
+            Case("a learned bias", self.call(attn_mask=self.noise(1, heads, n, n).requires_grad_())),
         ]
 
     def causal(self) -> list[Case]:
         call = self.call(is_causal=True)
         return [
-            Case("24 tokens", call),
-            Case("197 tokens", self.call(tokens=197, is_causal=True)),
+            Case(f"{self.length} tokens", call),
+            Case(f"{self.tokens or 197} tokens", self.call(tokens=197, is_causal=True)),
             Case("fewer queries than keys", call._replace(query=call.query[:, :, :7])),
         ]
 
     def grouped_heads(self) -> list[Case]:
         call = self.call(heads=6, enable_gqa=True)
+        total = call.query.shape[1]
         return [
             Case(
-                f"6 query heads on {heads}",
+                f"{total} query heads on {heads}",
                 call._replace(key=call.key[:, :heads], value=call.value[:, :heads]),
             )
             for heads in (2, 3, 1)
+            if total % heads == 0
         ]
 
     def half_precision(self) -> list[Case]:

@@ -9,9 +9,12 @@ from vitmask.attention.backends.reference import reference
 from vitmask.attention.call import Call
 from vitmask.numerics.differentiate import Results
 from vitmask.numerics.oracle import Deviation, Oracle, visible
+from vitmask.numerics.variant_oracle import VariantOracle
 
 
-def explain(oracle: Oracle, results: Results, wrong: Deviation) -> str | None:
+def explain(oracle: Oracle | VariantOracle, results: Results, wrong: Deviation) -> str | None:
+    if wrong.part == "output" and isinstance(oracle, VariantOracle):
+        return "It differs from its reference." if results["output"].isfinite().all() else None
     if wrong.part == "output":
         return _explain_output(
             oracle.call.to(torch.float64), results["output"].double(), oracle.truth["output"]

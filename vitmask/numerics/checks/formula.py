@@ -1,17 +1,22 @@
-"""Checks that a function is softmax attention, and how exactly."""
+"""Checks that a function computes what it should, softmax attention or its reference, and how exactly."""
 
+import sys
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.adapter import Adapter
 from vitmask.errors import UnsupportedArgumentError
+from vitmask.numerics.attention_weights import attention_weights, wrong_softmax_axis
 from vitmask.numerics.checks.cases import Case, Cases
 from vitmask.numerics.checks.causes import explain
+from vitmask.numerics.checks.harness import Skipped
 from vitmask.numerics.checks.report import Grade
 from vitmask.numerics.differentiate import WrongShapeError, differentiate, random_upstream
-from vitmask.numerics.oracle import Oracle, worst
+from vitmask.numerics.oracle import worst
+from vitmask.numerics.variant_oracle import oracle_for
 
 Outcome = tuple[Grade, str]
 
@@ -24,7 +29,15 @@ def describe(error: Exception) -> str:
     if isinstance(error, UnsupportedArgumentError):
         return "It does not take that argument."
     first_line = (str(error).strip().splitlines() or [""])[0]
-    return first_line if isinstance(error, WrongShapeError) else f"{type(error).__name__}: {first_line}"
+    return (
+        first_line
+        if isinstance(error, WrongShapeError | Skipped)
+        else f"{type(error).__name__}: {first_line}"
+    )
+
+
+def refusal(error: Exception) -> Outcome:
+    return Grade.SKIPPED if isinstance(error, Skipped) else Grade.UNSUPPORTED, describe(error)
 
 
 def agrees(
@@ -42,17 +55,21 @@ def agrees(
     A crash is a failure, unless the cases are `optional`. Up to `tolerated` budgets is only a warning.
     """
     largest, refused, warning = None, [], None
+    # Whatever sets a function apart from itself in float64 is precision, short of a NaN.
+    against_itself = backend.variant and backend.reference is None
+    tolerated = max(tolerated, sys.float_info.max) if against_itself else tolerated
     for case in cases:
         upstream = random_upstream(case.call)
         try:
+            torch.manual_seed(0)
             results = differentiate(backend, case.call, upstream, _strided if case.strided else torch.clone)
+            oracle = oracle_for(backend, case.call, upstream)
         except Exception as error:
             if isinstance(error, REFUSALS) or (optional and not isinstance(error, WrongShapeError)):
-                refused.append((case.label, describe(error)))
+                refused.append((case.label, error))
                 continue
             return Grade.FAIL, f"With {case.label}: {describe(error)} {if_crashed}".strip()
 
-        oracle = Oracle(case.call, upstream)
         output, *gradients = oracle.judge(results, case.call.query.dtype)
         judged = {"output": [output], "gradients": gradients, "all": [output, *gradients]}[parts]
         wrong = output if output in judged and output.budget_used > 1 else worst(judged)
@@ -64,7 +81,8 @@ def agrees(
             symptom, cause = "is not finite", explain(oracle, results, wrong) or if_not_finite
         else:
             symptom = f"is off by {wrong.error:.1e}, {wrong.budget_used:,.1f} times the rounding budget"
-            cause = explain(oracle, results, wrong) or "" if wrong.budget_used > min(tolerated, 100) else ""
+            is_fault = wrong.budget_used > min(tolerated, 100) and not against_itself
+            cause = (is_fault and explain(oracle, results, wrong)) or ""
         detail = f"{cause} With {case.label}, the {wrong.subject} {symptom}.".strip()
         if wrong.budget_used > tolerated:
             return Grade.FAIL, detail
@@ -73,15 +91,15 @@ def agrees(
     if warning:
         return Grade.WARN, warning
     if largest is None:
-        return Grade.UNSUPPORTED, refused[0][1]
-    untried = f"; refuses {', '.join(label for label, _ in refused)}" if refused else ""
-    return Grade.PASS, f"error {largest:.0e}{untried}"
+        return refusal(refused[0][1])
+    labels = [label for label, error in refused if not isinstance(error, Skipped)]
+    return Grade.PASS, f"error {largest:.0e}" + (f"; refuses {', '.join(labels)}" if labels else "")
 
 
 def half_precision(backend: Adapter, cases: Cases) -> Outcome:
     plain, padded = cases.half_precision()
     grade, detail = agrees(backend, [plain], optional=True, tolerated=_NOT_ROUNDING)
-    if grade in (Grade.FAIL, Grade.UNSUPPORTED):
+    if grade not in (Grade.PASS, Grade.WARN):
         return grade, detail
     fill = "A fill value such as -1e9 overflows float16: use -inf." if cases.dtype == torch.float16 else ""
     masked = agrees(backend, [padded], if_not_finite=fill, if_crashed=fill, tolerated=_NOT_ROUNDING)
@@ -100,8 +118,10 @@ def half_precision(backend: Adapter, cases: Cases) -> Outcome:
 
 def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
     """With two identity matrices side by side as values, the output shows the weights twice."""
-    call = cases.call(4, 4, tokens=32, width=64)
-    identity = torch.eye(32, dtype=cases.dtype, device=cases.device).repeat(4, 4, 1, 2)
+    heads = cases.heads or 4
+    backend.for_call(cases.call(dropout_p=rate))  # which raises if dropout is left out
+    call = replace(cases, tokens=None).call(max(2, 16 // heads), heads, tokens=32, width=64)
+    identity = torch.eye(32, dtype=cases.dtype, device=cases.device).repeat(len(call.query), heads, 1, 2)
     weights = backend(call._replace(value=identity.clone())).double()
     dropped, again = (
         backend(call._replace(value=identity.clone(), dropout_p=rate)).double() for _ in range(2)
@@ -118,9 +138,18 @@ def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
             Grade.FAIL,
             "Dropout is not rescaled as it should be: divide the kept weights by 1 - dropout_p.",
         )
-    if torch.equal(kept, again != 0) or any(torch.equal(*kept.transpose(0, axis)[:2]) for axis in range(3)):
+    if torch.equal(kept, again != 0) or any(
+        torch.equal(*kept.transpose(0, axis)[:2]) for axis in range(3) if kept.shape[axis] > 1
+    ):
         return Grade.FAIL, "Dropout repeats its pattern across calls, images, heads or queries."
     return Grade.PASS, ""
+
+
+def softmax_axis(backend: Adapter, cases: Cases) -> Outcome:
+    """The one slip in a formula that shows without a reference."""
+    call = cases.call()
+    problem = wrong_softmax_axis(attention_weights(backend.for_call(call), call))
+    return (Grade.FAIL, problem) if problem else (Grade.PASS, "")
 
 
 def _strided(tensor: Tensor) -> Tensor:

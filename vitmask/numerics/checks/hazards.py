@@ -77,8 +77,8 @@ def mask_changed_after_forward(backend: Adapter, cases: Cases) -> Outcome:
 
 def very_negative_bias(backend: Adapter, cases: Cases) -> Outcome:
     """The output is linear in the values, so <upstream, output> must equal <value gradient, value>."""
-    bias = cases.noise(24, 24)
-    bias[:12] = max(-1e9, torch.finfo(cases.dtype).min / 2)
+    bias = cases.noise(cases.length, cases.length)
+    bias[: cases.length // 2] = max(-1e9, torch.finfo(cases.dtype).min / 2)
     call = cases.call(attn_mask=bias)
     call = call._replace(value=call.value.abs())
     upstream = random_upstream(call).abs()

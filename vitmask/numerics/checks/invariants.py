@@ -9,13 +9,11 @@ from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.formula import REFUSALS, Outcome
+from vitmask.numerics.checks.harness import move_parameters
 from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.differentiate import Results, differentiate, random_upstream
+from vitmask.numerics.differentiate import PARAMETER, Results, differentiate, random_upstream, subject_of
+from vitmask.numerics.finite_differences import wrong_gradient
 from vitmask.numerics.precision import HALF
-
-# No one step suits both a function that rounds to float32 inside and one with kinks, such as top-k.
-_STEPS = (1e-6, 1e-4, 1e-3, 1e-2, 3e-2)
-_SLOPE_TOLERANCE = 1e-3
 
 
 def run_seeded(backend: Adapter, call: Call, upstream: Tensor | None = None) -> Results:
@@ -42,7 +40,7 @@ def repeatable(backend: Adapter, cases: Cases) -> Outcome:
 
 def inputs_untouched(backend: Adapter, cases: Cases) -> Outcome:
     for call in _accepted(backend, cases.call(), *_masked_calls(cases)):
-        copies = Call(*(item.clone() if isinstance(item, Tensor) else item for item in call))  # type: ignore[arg-type]
+        copies = call.cloned()
         with torch.no_grad():
             backend(copies)
         for name, before, after in zip(Call._fields[:4], call, copies, strict=False):
@@ -56,26 +54,29 @@ def backward_matches_forward(backend: Adapter, cases: Cases) -> Outcome:
     if cases.dtype in HALF:
         return Grade.UNSUPPORTED, "Finite differences need float32 or float64."
     options: list[dict[str, object]] = [{}, {"attn_mask": cases.padding(16)}, {"dropout_p": 0.25}]
-    options.append({"attn_mask": cases.noise(16, 16).requires_grad_()})
+    options.append({"attn_mask": cases.noise(*[cases.tokens or 16] * 2).requires_grad_()})
     calls = [cases.call(2, 2, 16, 16)._replace(**option) for option in options]  # type: ignore[arg-type]
+    idle: list[str] = []
     for call in _accepted(backend, *calls):
-        results = run_seeded(backend, call)
-        if not same(results["output"], run_seeded(backend, call)["output"]):
+        move_parameters(own := backend.for_call(call).isolated_copy())
+        results = run_seeded(own, call)
+        if not same(results["output"], run_seeded(own, call)["output"]):
             continue  # randomness that a seed does not reach cannot be differenced
         if not any(results[part].any() for part in results if part != "output"):
             return Grade.FAIL, "No input gets a gradient: the output is detached."
-        for part in list(results)[1:]:
-            if not _slope_agrees(backend, call, part, results[part], cases.noise(*results[part].shape)):
-                cause = "the backward pass is wrong" if results[part].any() else "a path is detached"
-                context = "".join(f" with {option}" for option in call.needed_options())
-                return Grade.FAIL, f"The {part} gradient{context} disagrees with finite differences: {cause}."
-    return Grade.PASS, ""
+        if problem := wrong_gradient(own, call, random_upstream(call), results):
+            return Grade.FAIL, problem
+        if not call.needed_options():
+            idle = [
+                part for part, result in results.items() if part.startswith(PARAMETER) and not result.any()
+            ]
+    return (Grade.WARN, f"The {idle[0]} has no effect, so it cannot learn.") if idle else (Grade.PASS, "")
 
 
 def masked_keys_have_no_influence(backend: Adapter, cases: Cases) -> Outcome:
     calls = list(_accepted(backend, *_masked_calls(cases)))
     if not calls:
-        return Grade.UNSUPPORTED, "It takes no mask."
+        run_seeded(backend, _masked_calls(cases)[0])  # which raises its refusal
     hidden = ~cases.padding().mT  # (2, 1, S, 1)
     for call in calls:
         other = call._replace(
@@ -102,10 +103,9 @@ def images_do_not_mix(backend: Adapter, cases: Cases) -> Outcome:
                 mask = mask.clone()
                 mask[changed] = mask[changed].flip(-1)
             after = run_seeded(backend, Call(query, key, value, mask), upstream)
-            for part in before:
+            for part in ("output", "query", "key", "value"):
                 if not same(after[part][watched].nan_to_num(), before[part][watched].nan_to_num()):
-                    subject = part if part == "output" else f"{part} gradient"
-                    return Grade.FAIL, f"Changing one image of a batch changes another's {subject}."
+                    return Grade.FAIL, f"Changing one image of a batch changes another's {subject_of(part)}."
     return Grade.PASS, ""
 
 
@@ -122,25 +122,3 @@ def _accepted(backend: Adapter, *calls: Call) -> Iterator[Call]:
                 continue
             raise
         yield call
-
-
-def _slope_agrees(backend: Adapter, call: Call, part: str, gradient: Tensor, noise: Tensor) -> bool:
-    field = "attn_mask" if part == "mask" else part
-    point, upstream, gradient = getattr(call, field).detach(), random_upstream(call), gradient.double()
-    typical_slope = gradient.norm().item()
-
-    def slope(direction: Tensor, step: float) -> float:
-        ahead, behind = (
-            run_seeded(backend, call._replace(**{field: (point + sign * step * direction).to(point.dtype)}))
-            for sign in (1, -1)
-        )
-        return ((ahead["output"].double() - behind["output"].double()) * upstream).sum().item() / (2 * step)
-
-    # Noise finds a gradient that points the wrong way. The gradient itself finds one of the wrong length.
-    for direction in (noise.double(), gradient / max(typical_slope, 1e-30)):
-        predicted = (gradient * direction).sum().item()
-        if not any(
-            abs(slope(direction, step) - predicted) <= _SLOPE_TOLERANCE * typical_slope for step in _STEPS
-        ):
-            return False
-    return True

@@ -33,6 +33,7 @@ class CheckReport:
     findings: tuple[Finding, ...]
     warnings_fail: bool = False
     hint: str = ""
+    yardstick: str = "float64"  # what it was compared with
 
     def graded(self, grade: Grade) -> list[Finding]:
         return [finding for finding in self.findings if finding.grade == grade]
@@ -55,7 +56,7 @@ class CheckReport:
 
     def table(self, width: int = 110) -> str:
         name_width = max(len(finding.name) for finding in self.findings)
-        lines = [f"{self.backend} against float64, on {self.device}", ""]
+        lines = [f"{self.backend} against {self.yardstick}, on {self.device}", ""]
         for finding in self.findings:
             start = f"  {finding.grade:<13}  {finding.name:<{name_width}}  "
             details = textwrap.wrap(finding.detail, max(width - len(start), 30)) or [""]

@@ -1,23 +1,44 @@
 """`check_attention`: grade an attention function, property by property."""
 
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
-from vitmask.attention.adapter import Adapter
+from vitmask.attention.adapter import Adapter, name_of
 from vitmask.attention.call import Backend
+from vitmask.attention.context import Site
+from vitmask.errors import AttentionError
 from vitmask.numerics.checks import formula, hazards, invariants
 from vitmask.numerics.checks.cases import Cases
-from vitmask.numerics.checks.formula import REFUSALS, Outcome, agrees, describe
+from vitmask.numerics.checks.formula import REFUSALS, Outcome, agrees, describe, refusal
+from vitmask.numerics.checks.harness import Harness
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.precision import HALF, isolated
+from vitmask.targets import place_of
 
 Check = Callable[[Adapter, Cases], Outcome]
 
 _OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
 
-_SOFTMAX: dict[str, Check] = {
+_MAX_HEADS = 64
+_UNCHECKED = (
+    "Without a reference, the formula itself is unchecked: this shows only that it agrees with itself. To "
+    "check the formula, give a plain implementation of it as attention.reference=FILE:NAME, or reference=."
+)
+OPTION_CHECKS = (
+    "other shapes",
+    "scale argument",
+    "boolean masks",
+    "float masks",
+    "is_causal",
+    "enable_gqa",
+    "dropout_p",
+)
+
+_COMPARISONS: dict[str, Check] = {
     "gradients": lambda fn, cases: agrees(fn, cases.ordinary(), parts="gradients"),
     "other shapes": lambda fn, cases: agrees(fn, cases.other_shapes(), optional=True),
     "extreme scores": lambda fn, cases: agrees(fn, cases.extreme_scores(), if_not_finite=_OVERFLOW),
@@ -27,11 +48,12 @@ _SOFTMAX: dict[str, Check] = {
     "is_causal": lambda fn, cases: agrees(fn, cases.causal()),
     "enable_gqa": lambda fn, cases: agrees(fn, cases.grouped_heads(), optional=True),
     "dropout_p": formula.dropout,
-    "float64": lambda fn, cases: agrees(fn, Cases(cases.device, torch.float64).ordinary()[:4], optional=True),
-    "bfloat16": lambda fn, cases: formula.half_precision(fn, Cases(cases.device, torch.bfloat16)),
-    "float16": lambda fn, cases: formula.half_precision(fn, Cases(cases.device, torch.float16)),
+    "float64": lambda fn, cases: agrees(fn, cases.anew(torch.float64).ordinary()[:4], optional=True),
+    "bfloat16": lambda fn, cases: formula.half_precision(fn, cases.anew(torch.bfloat16)),
+    "float16": lambda fn, cases: formula.half_precision(fn, cases.anew(torch.float16)),
     "very negative bias": hazards.very_negative_bias,
 }
+_SOFTMAX_ONLY = ("dropout_p", "float64", "very negative bias")
 _INVARIANTS: dict[str, Check] = {
     "repeatable": invariants.repeatable,
     "inputs left alone": invariants.inputs_untouched,
@@ -48,65 +70,130 @@ _HAZARDS: dict[str, Check] = {
 
 
 def check_attention(
-    fn: Backend, *, device: torch.device | str | None = None, variant: bool = False, strict: bool = False
+    fn: Backend,
+    *,
+    device: torch.device | str | None = None,
+    variant: bool = False,
+    strict: bool = False,
+    reference: Backend | None = None,
+    site: Site | None = None,
 ) -> CheckReport:
-    """Compare a function that is called like torch's SDPA with float64, outputs and gradients.
+    """Compare a backend's outputs and gradients with float64, and try it on inputs that ruin runs.
 
     Args:
-        fn: The attention function.
+        fn: A function that is called like torch's SDPA, a module, or a class that is built from a `Site`.
         device: Where it runs; by default the GPU if there is one.
-        variant: It is meant to differ from softmax attention, so check only what must hold for any attention.
+        variant: It is meant to differ from softmax attention. Without a reference, it is then compared
+            with itself in float64, and its backward pass with finite differences.
         strict: A warning also clears the report's `ok`.
+        reference: A plain implementation that defines what is right, in place of softmax attention.
+        site: Check at these heads and this head width only.
     """
-    backend = Adapter(fn)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    with isolated(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        findings = _findings(backend, device, variant)
-    differs = findings[0].name == "output" and findings[0].grade == Grade.FAIL
-    hint = "If it is meant to differ from softmax attention, pass variant=true." if differs else ""
-    return CheckReport(backend.name, str(device), tuple(findings), strict, hint)
+    harness = Harness(fn, variant=variant, reference=reference, site=site)
+    cases = Cases(device, torch.float32, *((site.heads, site.head_dim) if site else ()))
+    return report_on(harness, run_checks(harness, cases), device, strict)
 
 
-def _findings(backend: Adapter, device: torch.device, variant: bool) -> list[Finding]:
-    def grade(name: str, check: Check, dtype: torch.dtype, on_crash: Grade = Grade.FAIL) -> Finding:
+def report_on(harness: Harness, findings: list[Finding], device: torch.device, strict: bool) -> CheckReport:
+    hint, yardstick = "", "float64"
+    if harness.reference is not None:
+        yardstick = f"{name_of(harness.reference)} in float64"
+    elif harness.variant:
+        hint, yardstick = _UNCHECKED, "itself in float64"
+    elif any(finding.name == "output" and finding.grade == Grade.FAIL for finding in findings):
+        hint = "If it is meant to differ from softmax attention, pass variant=true."
+    return CheckReport(harness.name, str(device), tuple(findings), strict, hint, yardstick)
+
+
+def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
+    with isolated(cases.device), warnings.catch_warnings(action="ignore"):
+        shapes = list(_shapes_to_try(harness, cases))
+        for cases in shapes:
+            if usable := [
+                d for d in (torch.float32, *HALF, torch.float64) if not _error(harness, cases.anew(d))
+            ]:
+                return _findings(harness, cases.anew(usable[0]), torch.float64 in usable)
+        error = _error(harness, shapes[0])
+    assert error is not None
+    if isinstance(error, AttentionError) and harness.shared is None:  # the class cannot be built or called
+        raise error
+    shape = tuple(shapes[0].call().query.shape)
+    return [Finding("runs", Grade.FAIL, f"On inputs of shape {shape}{place_of(error)}: {describe(error)}")]
+
+
+def _shapes_to_try(harness: Harness, cases: Cases) -> Iterator[Cases]:
+    """An instance with parameters fits one shape, which is among their sizes. A class may refuse some."""
+    parameters = harness.shared.parameters() if harness.shared else {}
+    if cases.heads or not parameters:
+        yield cases
+        if harness.shared is None and not cases.heads:
+            yield replace(cases, heads=4, width=64)
+        return
+    sizes = sorted({size for parameter in parameters.values() for size in parameter.shape}, reverse=True)
+    for heads in (3, *(size for size in sizes if size <= _MAX_HEADS)):
+        for width in dict.fromkeys((32, *sizes, *(size // heads for size in sizes if size % heads == 0))):
+            yield replace(cases, heads=heads, width=width)
+
+
+def _error(harness: Harness, cases: Cases) -> Exception | None:
+    """Why the backend cannot run at this shape and dtype at all, if it cannot."""
+    try:
+        invariants.run_seeded(harness, cases.call())
+    except Exception as error:
+        return error
+    return None
+
+
+def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding]:
+    findings: list[Finding] = []
+    causes: dict[str, str] = {}  # each failure's cause, and the check that showed it first
+
+    def grade(
+        name: str, check: Check, dtype: torch.dtype = cases.dtype, on_crash: Grade = Grade.FAIL
+    ) -> Grade:
         torch.manual_seed(0)
         try:
-            return Finding(name, *check(backend, Cases(device, dtype)))
+            result, detail = check(harness, cases.anew(dtype))
         except Exception as error:
-            return Finding(
-                name, Grade.UNSUPPORTED if isinstance(error, REFUSALS) else on_crash, describe(error)
-            )
+            result, detail = refusal(error) if isinstance(error, REFUSALS) else (on_crash, describe(error))
+        if result == Grade.FAIL:
+            if name in OPTION_CHECKS:  # later checks go on without the option, so that it hides nothing
+                harness.left_out[name] = f"It needs `{name}` to pass."
+            if (first := causes.setdefault(_cause_in(detail), name)) != name:
+                result, detail = Grade.SKIPPED, f"It fails for the same reason as `{first}`."
+        findings.append(Finding(name, result, detail))
+        return result
 
-    problems = {
-        dtype: _why_not(backend, Cases(device, dtype)) for dtype in (torch.float32, *HALF, torch.float64)
-    }
-    usable = [dtype for dtype, problem in problems.items() if problem is None]
-    if not usable:
-        return [Finding("runs", Grade.FAIL, f"On inputs of shape (2, 3, 24, 32): {problems[torch.float32]}")]
-    dtype, widest = usable[0], torch.float64 if torch.float64 in usable else usable[0]
-
-    if variant:
-        findings = [Finding("softmax formula", Grade.SKIPPED, "It is meant to differ.")]
-    else:
-        findings = [grade("output", lambda fn, cases: agrees(fn, cases.ordinary(), parts="output"), dtype)]
-        if findings[0].grade == Grade.UNSUPPORTED:
-            findings = [Finding("runs", Grade.FAIL, f"It refuses every ordinary input: {findings[0].detail}")]
-        for name, check in _SOFTMAX.items():
-            # A wrong output or gradient would fail every later comparison too, and bury the cause.
-            if any(finding.grade == Grade.FAIL for finding in findings[:2]):
-                findings.append(Finding("other comparisons", Grade.SKIPPED, "They need the above to pass."))
-                break
-            findings.append(grade(name, check, dtype))
+    if harness.variant and harness.reference is None:
+        findings.append(
+            Finding("softmax formula", Grade.SKIPPED, "It is meant to differ, and has no reference.")
+        )
+        grade("softmax axis", formula.softmax_axis)
+    basics = [grade("output", lambda fn, cases: agrees(fn, cases.ordinary(), parts="output"))]
+    if basics[0] == Grade.UNSUPPORTED:
+        findings[-1] = Finding(
+            "runs", Grade.FAIL, f"No ordinary input can be compared: {findings[-1].detail}"
+        )
+    for name, check in _COMPARISONS.items():
+        # A wrong output or gradient would fail every later comparison too, and bury the cause.
+        if {Grade.FAIL, Grade.UNSUPPORTED} & set(basics[:2]):
+            findings.append(Finding("other comparisons", Grade.SKIPPED, "They need the above to pass."))
+            break
+        if not (harness.variant and name in _SOFTMAX_ONLY):
+            basics.append(grade(name, check))
     for name, check in _INVARIANTS.items():
-        findings.append(grade(name, check, widest if check is invariants.backward_matches_forward else dtype))
-    return findings + [grade(name, check, dtype, Grade.WARN) for name, check in _HAZARDS.items()]
+        if check is not invariants.backward_matches_forward:
+            grade(name, check)
+        elif basics[1:2] == [Grade.FAIL]:
+            findings.append(Finding(name, Grade.SKIPPED, "It needs `gradients` to pass."))
+        else:
+            grade(name, check, torch.float64 if has_float64 else cases.dtype)
+    for name, check in _HAZARDS.items():
+        grade(name, check, on_crash=Grade.WARN)
+    return findings
 
 
-def _why_not(backend: Adapter, cases: Cases) -> str | None:
-    """Why the function cannot run in this dtype at all, if it cannot."""
-    try:
-        invariants.run_seeded(backend, cases.call())
-    except Exception as error:
-        return describe(error)
-    return None
+def _cause_in(detail: str) -> str:
+    """A failure's first sentence or its error, less the case and the numbers in which it showed."""
+    return re.sub(r"^With .*?: (?=\w+: )|\d+", "", detail.partition(". With ")[0])

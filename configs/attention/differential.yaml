@@ -1,0 +1,2 @@
+# The difference of two softmax maps.
+name: differential

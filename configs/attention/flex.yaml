@@ -1,0 +1,2 @@
+# torch's FlexAttention, with attention.score_mod=FILE:NAME and attention.mask_mod=FILE:NAME.
+name: flex

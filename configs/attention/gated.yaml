@@ -1,0 +1,2 @@
+# A sigmoid gate on the output, from the input.
+name: gated

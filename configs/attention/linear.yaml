@@ -1,0 +1,2 @@
+# A kernel feature map in place of the softmax.
+name: linear

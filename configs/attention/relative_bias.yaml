@@ -1,0 +1,2 @@
+# A learned bias for each offset between patches.
+name: relative_bias

@@ -1,0 +1,2 @@
+# A sigmoid in place of the softmax.
+name: sigmoid

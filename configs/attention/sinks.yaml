@@ -1,0 +1,2 @@
+# A learned logit that lets a head attend to nothing.
+name: sinks

@@ -1,0 +1,2 @@
+# Scores that a tanh keeps within attention.cap.
+name: softcap

@@ -1,0 +1,2 @@
+# Each patch sees its neighbours; attention.size is the side of the window.
+name: window

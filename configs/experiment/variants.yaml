@@ -1,0 +1,10 @@
+# @package _global_
+# Every built-in variant beside sdpa, on the bundled sample.
+#   vitmask train -m experiment=variants
+# docs/variants.md has what it showed.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      attention: sdpa,differential,gated,sinks,relative_bias,window,sigmoid,softcap,linear
+      seed: 0,1,2

@@ -1,0 +1,171 @@
+"""Each built-in variant against an implementation that shares no code with it."""
+
+import functools
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from tests.attention.harness import qkv
+from tests.attention.own_variants import alibi, nearby
+from vitmask import Context, Site, check_attention
+from vitmask.attention import flex, variants
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+HEADS, WIDTH, GRID, TOKENS = 3, 8, (4, 5), 21
+SITE = Site("attn", 2, 4, HEADS, WIDTH, HEADS * WIDTH, GRID)
+PADDING = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [16]]))[:, None, None]
+ALL = [getattr(variants, name) for name in variants.__all__]
+
+
+@pytest.fixture(params=[None, PADDING], ids=["whole", "padded"])
+def mask(request):
+    return request.param
+
+
+@pytest.fixture
+def tensors():
+    return qkv((2, HEADS), TOKENS, TOKENS, WIDTH, dtype=torch.float64, spread=2)
+
+
+def built(variant, **options):
+    module = (variant(SITE, **options) if "__init__" in vars(variant) else variant()).double()
+    for parameter in module.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return module
+
+
+def context(tokens=None):
+    return Context(SITE, tokens, prefix_tokens=1, grid=GRID)
+
+
+def blocked(mask):
+    return 0 if mask is None else torch.zeros(mask.shape, dtype=torch.float64).masked_fill(~mask, -torch.inf)
+
+
+def in_flex(tensors, mask, score_mod=None, mask_mod=None):
+    def allowed(batch, head, q_idx, kv_idx):
+        own = q_idx >= 0 if mask_mod is None else mask_mod(batch, head, q_idx, kv_idx)
+        return own if mask is None else own & mask[batch, 0, 0, kv_idx]
+
+    return flex_attention(*tensors, score_mod, create_block_mask(allowed, 2, HEADS, TOKENS, TOKENS, "cpu"))
+
+
+def test_differential_is_timms(mask):
+    layers = pytest.importorskip("timm.layers")
+    ours, theirs = built(variants.Differential), layers.DiffAttention(HEADS * WIDTH, HEADS, depth=2).double()
+    theirs.proj = torch.nn.Identity()
+    theirs.lambda_q1.data, theirs.lambda_q2.data = ours.lambda_q.data
+    theirs.lambda_k1.data, theirs.lambda_k2.data = ours.lambda_k.data
+    theirs.sub_norm.weight.data = ours.norm_weight.data
+    tokens = torch.randn(2, TOKENS, HEADS * WIDTH, dtype=torch.float64)
+    inputs = theirs.qkv(tokens).unflatten(-1, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
+    expected = theirs(tokens, mask)
+    torch.testing.assert_close(ours(*inputs, mask).transpose(1, 2).flatten(2), expected, atol=1e-5, rtol=1e-5)
+    mixed = ours.attention_weights(*inputs[:2], mask) @ inputs[2]
+    torch.testing.assert_close(theirs.sub_norm(mixed) * (1 - theirs.lambda_init), ours(*inputs, mask))
+
+
+def test_gated_is_the_papers_formula(tensors, mask):
+    ours, tokens = built(variants.Gated), torch.randn(2, TOKENS, HEADS * WIDTH, dtype=torch.float64)
+    plain = F.scaled_dot_product_attention(*tensors, mask).transpose(1, 2).flatten(2)
+    expected = plain * torch.sigmoid(tokens @ ours.gate.weight.T)
+    torch.testing.assert_close(
+        ours(*tensors, mask, context=context(tokens)).transpose(1, 2).flatten(2), expected
+    )
+
+
+def test_sinks_are_gpt_osss(tensors, mask):
+    gpt_oss = pytest.importorskip("transformers.models.gpt_oss.modeling_gpt_oss")
+    ours = built(variants.Sinks)
+    module = SimpleNamespace(sinks=ours.sinks, num_key_value_groups=1, training=False)
+    expected, _ = gpt_oss.eager_attention_forward(module, *tensors, blocked(mask), WIDTH**-0.5)
+    torch.testing.assert_close(ours(*tensors, mask), expected.transpose(1, 2))
+
+
+def test_relative_bias_is_beits(mask):
+    beit = pytest.importorskip("timm.models.beit")
+    ours, theirs = (
+        built(variants.RelativeBias),
+        beit.Attention(HEADS * WIDTH, HEADS, window_size=GRID).double(),
+    )
+    theirs.proj, theirs.relative_position_bias_table = torch.nn.Identity(), ours.table
+    tokens = torch.randn(2, TOKENS, HEADS * WIDTH, dtype=torch.float64)
+    inputs = theirs.qkv(tokens).unflatten(-1, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
+    expected = theirs(tokens, shared_rel_pos_bias=None if mask is None else blocked(mask))
+    torch.testing.assert_close(ours(*inputs, mask, context=context()).transpose(1, 2).flatten(2), expected)
+
+
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_window_is_neighbourhood_attention_in_flex(tensors, mask, size):
+    def first(place, length):
+        return (place - size // 2).clamp(0, max(0, length - size))
+
+    def neighbours(batch, head, q_idx, kv_idx):
+        down = (kv_idx - 1) // GRID[1] - first((q_idx - 1) // GRID[1], GRID[0])
+        across = (kv_idx - 1) % GRID[1] - first((q_idx - 1) % GRID[1], GRID[1])
+        return (q_idx == 0) | (kv_idx == 0) | ((down >= 0) & (down < size) & (across >= 0) & (across < size))
+
+    ours = built(variants.Window, size=size)(*tensors, mask, context=context())
+    torch.testing.assert_close(ours, in_flex(tensors, mask, mask_mod=neighbours))
+
+
+def each_image(formula, tensors, mask):
+    """On the live keys of one image at a time, so that no mask is needed."""
+    live = [slice(None)] * 2 if mask is None else mask[:, 0, 0]
+    return torch.stack(
+        [formula(q, k[:, keys], v[:, keys]) for q, k, v, keys in zip(*tensors, live, strict=True)]
+    )
+
+
+def test_sigmoid_is_the_papers_formula(tensors, mask):
+    def formula(q, k, v):
+        return 1 / (1 + torch.exp(math.log(k.shape[1]) - q @ k.mT / math.sqrt(WIDTH))) @ v
+
+    torch.testing.assert_close(variants.Sigmoid()(*tensors, mask), each_image(formula, tensors, mask))
+
+
+def test_softcap_is_that_score_mod_in_flex(tensors, mask):
+    expected = in_flex(tensors, mask, score_mod=lambda score, *indices: 2 * torch.tanh(score / 2))
+    torch.testing.assert_close(built(variants.Softcap, cap=2)(*tensors, mask), expected)
+
+
+@pytest.mark.parametrize("per_query", [False, True])
+def test_linear_is_its_quadratic_form(tensors, mask, per_query):
+    def formula(q, k, v):
+        weights = (F.elu(q) + 1) @ (F.elu(k) + 1).mT
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    given = mask.expand(-1, -1, TOKENS, -1) if per_query and mask is not None else mask
+    torch.testing.assert_close(variants.Linear()(*tensors, given), each_image(formula, tensors, mask))
+
+
+def test_flex_on_a_cpu_is_flex_attentions_forward_and_has_a_backward(tensors, mask):
+    ours = functools.partial(flex, attn_mask=mask, score_mod=alibi, mask_mod=nearby)
+    torch.testing.assert_close(ours(*tensors), in_flex(tensors, mask, alibi, nearby))
+    assert torch.autograd.gradcheck(ours, [tensor.requires_grad_() for tensor in tensors], fast_mode=True)
+
+
+def test_what_flex_hands_to_flex_attention_on_a_gpu(tensors, mask, monkeypatch):
+    expected = flex(*tensors, mask, score_mod=alibi, mask_mod=nearby)
+    monkeypatch.setattr("vitmask.attention.backends.flex.kernel_name", lambda query: "flex")
+    monkeypatch.setattr("vitmask.attention.backends.flex._compiled", lambda function: function)
+    torch.testing.assert_close(flex(*tensors, mask, score_mod=alibi, mask_mod=nearby), expected)
+
+
+@pytest.mark.gpu
+def test_flex_passes_check_on_a_gpu():
+    report = check_attention(functools.partial(flex, score_mod=alibi, mask_mod=nearby), device="cuda")
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("variant", [*ALL, functools.partial(flex, score_mod=alibi)])
+def test_each_passes_check_and_keeps_its_precision(variant):
+    report = check_attention(variant, device="cpu")
+    assert report.ok, report
+    for row in ("output", "gradients", "boolean masks", "bfloat16", "backward agrees with forward"):
+        assert report[row].grade == "pass", report
+    assert report["fully masked rows"].grade == report["masked keys have no influence"].grade == "pass"

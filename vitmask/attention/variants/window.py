@@ -1,0 +1,41 @@
+"""Neighbourhood attention: a patch sees only the `size` x `size` patches nearest to it.
+
+Source: Hassani et al., Neighborhood Attention Transformer, https://arxiv.org/abs/2204.07143
+
+At the border the window moves inwards, and does not shrink. Prefix tokens see, and are seen by, every token.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitmask.attention import Context, Site, mask_as_bias, masked_safe
+
+
+class Window(nn.Module):
+    variant = True
+
+    def __init__(self, site: Site, size: int = 3) -> None:
+        super().__init__()
+        if size < 1 or size % 2 != 1:
+            raise ValueError(f"size is the side of a window with a centre, so it must be odd, not {size}")
+        self.size = size
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        scale: float | None = None,
+        *,
+        context: Context,
+    ) -> Tensor:
+        positions, prefix, reach = context.positions, context.prefix_tokens, self.size // 2
+        centres = positions.minimum(positions.amax(1, keepdim=True) - reach).clamp(min=reach)
+        near = ((centres[:, :, None] - positions[:, None, :]).abs() <= reach).all(-1)
+        mask = F.pad(near, (prefix, 0, prefix, 0), value=True)[:, None]
+        if attn_mask is not None:
+            mask = torch.where(mask, mask_as_bias(attn_mask), -torch.inf)
+        return masked_safe(query, key, value, mask, dropout_p, scale=scale)
