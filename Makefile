@@ -13,7 +13,7 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(QUICK) $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

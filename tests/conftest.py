@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import suppress
@@ -35,6 +36,12 @@ def _seed_and_gpu(request):
     if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    # The libraries' millions of objects would be walked by every full collection, and copied by every fork.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_unconfigure():

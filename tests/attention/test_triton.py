@@ -35,7 +35,7 @@ def test_against_float64(interpret, cases):
     assert " passed" in python(*arguments, TRITON_INTERPRET=interpret)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 @pytest.mark.parametrize(
     "variants",  # dtype:width:rows of the mask
     [

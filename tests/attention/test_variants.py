@@ -164,7 +164,7 @@ def test_flex_passes_check_on_a_gpu():
 
 @pytest.mark.parametrize("variant", [*ALL, functools.partial(flex, score_mod=alibi)])
 def test_each_passes_check_and_keeps_its_precision(variant):
-    report = check_attention(variant, device="cpu")
+    report = check_attention(variant, device="cpu", site=Site("attn", 1, 4, 2, 16, 32))
     assert report.ok, report
     for row in ("output", "gradients", "boolean masks", "bfloat16", "backward agrees with forward"):
         assert report[row].grade == "pass", report

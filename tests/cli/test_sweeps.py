@@ -1,6 +1,8 @@
 import json
 import signal
 
+import pytest
+
 from tests.commands import ROOT, Background, assert_same_run, custom, losses, record, train, train_command
 
 
@@ -40,7 +42,7 @@ def test_failed_jobs_are_listed_and_the_others_still_run(tmp_path, capfd):
 
 
 def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(tmp_path, capfd):
-    overrides = ["-m", "seed=0,1,2", "trainer.devices=2", "data.workers=1", "trainer.max_steps=40"]
+    overrides = ["-m", "seed=0,1,2", "trainer.devices=2", "data.workers=1", "trainer.max_steps=20"]
     with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
         job.wait_for_step(sweep / "sdpa-seed1", 3)
         job.signal_group(signal.SIGINT)
@@ -74,6 +76,7 @@ def test_the_examples_sweep_from_a_file_and_a_module_with_their_own_arguments(tm
     assert max(abs(a - b) for a, b in zip(losses(low), plain, strict=True)) > 1e-5
 
 
+@pytest.mark.slow
 def test_submitits_local_executor(tmp_path):
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10"]
     sweep = train(tmp_path / "sweep", "-m", "attention=sdpa,masked_safe", "trainer.devices=2", *launcher)

@@ -42,12 +42,21 @@ def test_correct_backends_are_rounding_and_bugs_are_different(tmp_path):
     assert (decided["layer"][:7], decided["step"] in (0, 4)) == ("blocks.", True)
 
 
-def test_the_textbook_formula_loses_precision_in_bf16_once_scores_grow(tmp_path):
-    shorter = ["seed=0", "trainer.max_steps=60", "optim.warmup_steps=5", "data.batch_size=30"]
+@pytest.mark.parametrize(
+    "sound", ["masked_safe", pytest.param("sdpa,reference_upcast,control", marks=pytest.mark.slow)]
+)
+def test_the_textbook_formula_loses_precision_in_bf16_once_scores_grow(sound, tmp_path):
+    shorter = [
+        f"attention=reference,{sound}",
+        "seed=0",
+        "trainer.max_steps=60",
+        "optim.warmup_steps=5",
+        "data.batch_size=30",
+    ]
     found = json.loads(
         (train(tmp_path, "-m", "experiment=bf16_question", *shorter) / "comparison.json").read_text()
     )
-    expected = dict.fromkeys(["sdpa", "masked_safe", "reference+upcast", "control"], "rounding")
+    expected = dict.fromkeys(sound.replace("_upcast", "+upcast").split(","), "rounding")
     assert {name: backend["numerics"] for name, backend in found["backends"].items()} == expected | {
         "reference": "precision"
     }

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from examples.sigmoid_attention import sigmoid_attention
 from examples.softcap_attention import softcap_attention
 from tests.numerics.faulty import attention, scale_gradient
-from vitmask import check_attention, masked_softmax
+from vitmask import Site, check_attention, masked_softmax
 from vitmask.attention import masked_safe, reference, sdpa
 
 check = functools.partial(check_attention, device="cpu")
+NARROW = Site("attn", 0, 1, heads=1, head_dim=16, dim=16)
 INVARIANTS = ["backward agrees with forward", "masked keys have no influence", "images do not mix"]
 
 
@@ -73,7 +74,8 @@ def test_the_other_backends_are_right_but_have_hazards():
     ],
 )
 def test_a_fault_fails_and_is_named(fault, row, cause):
-    report = check(functools.partial(attention, fault=fault))
+    site = None if fault in ("axes", "tiled", "first head's mask") else NARROW  # those three need heads
+    report = check(functools.partial(attention, fault=fault), site=site)
     assert not report.ok
     assert report[row].grade == "fail"
     assert cause in report[row].detail
@@ -157,7 +159,7 @@ def test_a_variant_is_held_to_the_invariants_alone(variant):
     ),
 )
 def test_a_broken_variant_fails_its_invariant(row, broken):
-    assert names(check(broken, variant=True), "fail") == {row}
+    assert names(check(broken, variant=True, site=NARROW), "fail") == {row}
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,9 @@ class Items(torch.utils.data.Dataset):
         return self.count
 
     def __getitem__(self, index):
+        index = (
+            range(self.count)[index] * len(self.split.labels) // self.count
+        )  # as limit_val_batches spreads them
         return self.transform(self.split.images[index]), self.split.labels[index]
 
 

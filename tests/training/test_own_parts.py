@@ -38,7 +38,7 @@ def test_a_model_of_ones_own_trains_resumes_and_is_scored_only_when_named(tmp_pa
     assert record(tmp_path / "scored")["result"] == pytest.approx(record(run)["result"])
 
 
-def test_torchvisions_vit_tells_its_own_size(tmp_path):
+def test_torchvisions_vit_tells_its_own_size(tmp_path, capfd):
     shape = {
         "image_size": 16,
         "patch_size": 8,
@@ -53,6 +53,9 @@ def test_torchvisions_vit_tells_its_own_size(tmp_path):
     )
     assert record(run)["preprocessing"]["size"] == [16, 16]
     assert record(run)["attention"]["sites"] == ["encoder.layers.encoder_layer_0.self_attention"]
+    target = "model._target_=torchvision.models.VisionTransformer"
+    train(tmp_path / "other", target, *arguments, "model.depth=null", "data.image_size=24", expect=1)
+    assert "fails on images of 24x24 px" in capfd.readouterr().err
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from vitmask.training.cluster import find_launcher
 SABOTEUR = [*custom("tests/training/saboteurs.py", "at_step"), "probes.enabled=false"]
 
 
-@pytest.mark.parametrize("shape", ["fixed", "native"])
+@pytest.mark.parametrize("shape", [pytest.param("fixed", marks=pytest.mark.slow), "native"])
 def test_ranks_and_accumulation_change_only_rounding(shape, tmp_path):
     common = [
         f"input={shape}",
@@ -123,6 +123,7 @@ def test_two_torchrun_nodes_share_one_directory(tmp_path):
     assert_same_run(tmp_path / "stamp0", train(tmp_path / "local", "trainer.devices=2"))
 
 
+@pytest.mark.slow
 def test_ranks_with_different_backends_are_refused(tmp_path):
     for output, code in two_torchrun_nodes(tmp_path, ["attention=sdpa"], ["attention=reference"]):
         assert code != 0

@@ -15,8 +15,10 @@ from tests.commands import (
     assert_same_run,
     checkpoint,
     custom,
+    interrupted,
     losses,
     record,
+    resumed,
     rows,
     train,
     train_command,
@@ -28,13 +30,13 @@ EVERYTHING = [
     "model.drop_path_rate=0.1",
     "augment=standard",
     "optim.ema_decay=0.9",
-    "optim.warmup_steps=30",
+    "optim.warmup_steps=10",
 ]
 EVERYTHING += [
     "data.workers=1",
     "trainer.accumulate_grad_batches=2",
-    "trainer.max_steps=40",
-    "trainer.val_check_interval=25",
+    "trainer.max_steps=20",
+    "trainer.val_check_interval=15",
 ]
 
 
@@ -67,7 +69,7 @@ def last_rank(job):
     ("devices", "stop", "code"),
     [
         (1, lambda job: job.signal_group(signal.SIGTERM), 143),
-        (2, lambda job: job.signal_group(signal.SIGTERM), 143),
+        pytest.param(2, lambda job: job.signal_group(signal.SIGTERM), 143, marks=pytest.mark.slow),
         (2, lambda job: job.signal_group(signal.SIGINT), 130),
         (2, lambda job: os.kill(job.pid, signal.SIGTERM), 143),
         (3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143),
@@ -79,7 +81,7 @@ def test_a_signal_saves_the_step_and_resuming_gives_the_same_bits(
 ):
     assert stopped(tmp_path, *EVERYTHING, f"trainer.devices={devices}", stop=stop) == code
     assert record(tmp_path)["status"] == "interrupted"
-    assert 3 <= checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"] < 40
+    assert 3 <= checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"] < 20
     printed = capfd.readouterr()
     assert f"vitmask resume {tmp_path}" in printed.out
     assert not printed.err
@@ -88,7 +90,7 @@ def test_a_signal_saves_the_step_and_resuming_gives_the_same_bits(
     assert rows(tmp_path, file="probes.jsonl") == rows(unbroken(devices), file="probes.jsonl")
 
 
-@pytest.mark.parametrize("whole_group", [True, False])
+@pytest.mark.parametrize("whole_group", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path):
     overrides = [*EVERYTHING, "trainer.devices=2", "checkpoint.every_n_steps=7"]
     stopped(
@@ -102,7 +104,7 @@ def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path)
     assert_same_run(train(tmp_path, *overrides), unbroken(2))
 
 
-@pytest.mark.parametrize("step", [25, 40])
+@pytest.mark.parametrize("step", [15, 20])
 def test_a_validation_that_was_cut_short_is_run(step, unbroken, tmp_path, monkeypatch):
     from vitmask.training.module import ViTClassifier
 
@@ -122,16 +124,15 @@ def test_a_validation_that_was_cut_short_is_run(step, unbroken, tmp_path, monkey
     ["trainer.precision=16-mixed", "attention=control", "input=native", "optim.name=lookahead_adam"],
 )
 def test_other_state_resumes_exactly(setting, tmp_path):
-    stopped(tmp_path / "run", setting, "trainer.max_steps=40", step=8)
-    assert main(["resume", str(tmp_path / "run")]) == 0
-    assert_same_run(tmp_path / "run", train(tmp_path / "whole", setting, "trainer.max_steps=40"))
+    run = resumed(interrupted(tmp_path / "run", 8, setting, "trainer.max_steps=14"))
+    assert_same_run(run, train(tmp_path / "whole", setting, "trainer.max_steps=14"))
 
 
 def test_resuming_elsewhere_on_other_devices_without_the_first_weights(tmp_path):
     root, weights = datasets.folders(tmp_path / "data"), train(tmp_path / "weights")
-    common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=40"]
+    common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=10"]
     whole = train(tmp_path / "whole", *common)
-    stopped(tmp_path / "run", *common, "trainer.devices=2")
+    interrupted(tmp_path / "run", 4, *common, "trainer.devices=2")
     shutil.rmtree(weights)
     run, root = (tmp_path / "run").rename(tmp_path / "moved"), root.rename(tmp_path / "moved data")
     assert main(["resume", str(run), "trainer.devices=3", f"data.root={root}"]) == 0

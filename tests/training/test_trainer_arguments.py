@@ -5,7 +5,9 @@ import lightning
 import pytest
 import torch
 
+from tests import datasets
 from tests.commands import custom, losses, record, rows, train
+from vitmask.cli.main import main
 from vitmask.settings.keys import DEFAULTS
 from vitmask.settings.trainer import REFUSED
 
@@ -59,6 +61,14 @@ def test_limits_mean_what_they_do_in_lightning(arguments, tmp_path):
     last = {stock.global_step: max(module.validations.values())} if module.validations else {}
     assert {row["step"]: row["val/count"] for row in rows(run, "val/count")} == module.validations | last
     assert record(run)["status"] == "finished"
+
+
+def test_a_limited_validation_is_not_of_the_first_class_alone(tmp_path):
+    run = train(tmp_path / "run", *datasets.on(root := datasets.folders(tmp_path / "data")))
+    limited = ["data.val_split=train", "data.batch_size=3", "trainer.limit_val_batches=1"]
+    assert main(["eval", f"model.weights={run}", *datasets.on(root), *limited, f"hydra.run.dir={run}"]) == 0
+    lines = (run / "predictions.csv").read_text().splitlines()[1:]
+    assert [line.split(",")[1] for line in lines] == ["0", "1", "2"]
 
 
 def test_a_fast_dev_run_leaves_no_checkpoint_and_tells_no_logger(tmp_path, capfd):

@@ -82,7 +82,7 @@ def _distances(means: dict[str, dict[str, list[float]]], backend: str, images: i
         axes.plot([place] * len(by_head), by_head, "o", color="#0072b2", alpha=0.6)
     axes.plot([np.mean(by_head) for by_head in by_site], color="#1b1f24")
     axes.set_xticks(range(len(means)), [printable(site)[-24:] for site in means], rotation=45, ha="right")
-    axes.set(ylim=(0, None), ylabel="pixels")
+    axes.set(ylim=(0, 1.1 * max(map(max, by_site)) or 1), ylabel="pixels")
     axes.set_title(printable(f"Mean attention distance of each head: {backend}, over {images} image(s)"))
     return figure
 

@@ -1,5 +1,7 @@
 """The dry run: one small pass before the real ones, to see what attention really runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +12,7 @@ from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name, parameters_behind
 from vitmask.attention.swap import observing
 from vitmask.data.pipeline.normalizing import Images
-from vitmask.errors import AttentionError, ConfigError
+from vitmask.errors import AttentionError, ConfigError, VitmaskError
 from vitmask.numerics import gradient_report
 from vitmask.numerics.differentiate import first_call
 from vitmask.numerics.precision import autocast_to
@@ -58,7 +60,13 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
 
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     with torch.enable_grad(), observing(module.model, observe):
-        with autocast_to(module.device, dtype):
+        size = setup.data.transform.summary().partition(",")[0]
+        with (
+            _explained(
+                f"The model fails on images of {size}", "If it takes another size, set data.image_size."
+            ),
+            autocast_to(module.device, dtype),
+        ):
             logits = module(images)
         if module.training:
             if strays := parameters_behind(logits) - set(module.model.parameters()):
@@ -66,15 +74,8 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
                     f"The attention uses {len(strays)} parameter(s) that the model does not hold, so they "
                     "are neither trained nor saved. Make it an nn.Module class that creates them in __init__."
                 )
-            try:
+            with _explained("The backward pass fails", "`vitmask check` tries the attention on its own."):
                 logits.sum().backward()
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                raise AttentionError(
-                    f"The backward pass fails{place_of(error)}: {error}\n"
-                    "`vitmask check` with the same attention keys tries the attention on its own."
-                ) from error
     unused = gradient_report(module.model).missing
     module.zero_grad()
     for buffer, before in buffers:
@@ -89,3 +90,13 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
             "The model ran without reaching any attention site. Choose a ViT for model.name."
         )
     return DryRun(kernels, sites, max(lengths), unused)
+
+
+@contextmanager
+def _explained(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (VitmaskError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ConfigError(f"{what}{place_of(error)}: {type(error).__name__}: {error}\n{remedy}") from error

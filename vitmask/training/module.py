@@ -176,8 +176,11 @@ class ViTClassifier(LightningModule):
 
     def _log_scores(self) -> None:
         for prefix, sums in self._sums.items():
-            by_rank: Any = self.all_gather(sums)
-            self.scores |= scores_from(by_rank.view(-1, len(sums)).tolist(), prefix)
+            by_rank = sums.new_zeros(self.trainer.world_size, len(sums))
+            by_rank[self.global_rank] = sums  # adding zeros is exact, so the ranks' order decides the sum
+            self.scores |= scores_from(
+                self.trainer.strategy.reduce(by_rank, reduce_op="sum").tolist(), prefix
+            )
         self._log({name: float(value) for name, value in self.scores.items()}, sync_dist=True)
 
     def _log(self, values: dict[str, Any], **options: Any) -> None:

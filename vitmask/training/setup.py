@@ -108,11 +108,11 @@ def set_up(job: Job, ranks: Ranks, attention: Attention, dataset: Dataset, weigh
 
     setup = Setup(model, data, head, design, settings.attention.plain(), sites)
     ranks.say(
-        "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.2f}M parameters", *notes])
+        "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.3g}M parameters", *notes])
     )
     ranks.say(f"Preprocessing: {transform.summary()}")
     if 0 < data.validation_images < len(dataset.val.labels):
-        ranks.say(f"Validation: only the first {data.validation_images:,} images")
+        ranks.say(f"Validation: only {data.validation_images:,} images, spread through the split")
     return setup
 
 

@@ -36,6 +36,7 @@ _REFUSED_CALLBACKS = {
     stock.GradientAccumulationScheduler: "accumulation splits data.batch_size, and does not multiply it",
     stock.LearningRateFinder: "it rewinds the loop. Sweep the rate with -m optim.lr=...",
     stock.StochasticWeightAveraging: "it needs to own the learning rate. Set optim.ema_decay",
+    stock.WeightAveraging: "the weights that it scores would not be those saved. Set optim.ema_decay",
 }
 # Lightning's advice on choices that are made on purpose here, by how each message starts.
 _EXPECTED_WARNINGS = (

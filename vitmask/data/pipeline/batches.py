@@ -37,7 +37,7 @@ class Batches:
     transform: Transform
     outputs: Sequence[int]
 
-    def for_evaluation(self, indices: range) -> Batch:
+    def for_evaluation(self, indices: Sequence[int]) -> Batch:
         """With no index, or an unreadable image, a filler stands in, so that ranks stay in step."""
         unreadable: dict[str, str] = {}
         loaded = [self._read(index, index, unreadable) for index in indices] or [_filler()]

@@ -32,7 +32,10 @@ class TrainingBatches:
 
 @dataclass(frozen=True)
 class ValidationBatches:
-    """One rank's batches of the first `images`. All ranks take as many; one that runs out gets a filler."""
+    """One rank's validation batches. All ranks take as many, and one that runs out gets a filler.
+
+    If `images` is fewer than the split has, they are spread through it: its first are often of one class.
+    """
 
     batches: Batches
     images: int
@@ -46,6 +49,7 @@ class ValidationBatches:
     def __getitem__(self, number: int) -> Batch:
         return self.batches.for_evaluation(self.indices(number))
 
-    def indices(self, number: int) -> range:
+    def indices(self, number: int) -> list[int]:
         start = (number * self.world + self.rank) * self.size
-        return range(start, min(start + self.size, self.images))
+        total = len(self.batches.split.labels)
+        return [place * total // self.images for place in range(start, min(start + self.size, self.images))]
