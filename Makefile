@@ -29,7 +29,7 @@ GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
 
 gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device.")'
-	$(GPU_PYTHON) -m pytest -m gpu tests/attention/test_triton.py
+	$(GPU_PYTHON) -m pytest -m gpu tests/attention/test_triton.py tests/attention/test_variants.py
 	$(GPU_PYTHON) scripts/benchmark.py attention --json
 	@if $(GPU_PYTHON) -c 'import hydra, lightning, timm, wandb' 2>/dev/null; then \
 		$(GPU_PYTHON) -m pytest -m gpu tests/training && $(GPU_PYTHON) scripts/benchmark.py train --json; \

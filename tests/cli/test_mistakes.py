@@ -48,6 +48,7 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train augment.rand_augment=rand-x3", "rand-m9"),
         ("train model.weights=missing.pt", "no file missing.pt"),
         ("train trainer.strategy=fsdp", "whole model on every rank"),
+        ("train trainer.strategy._target_=a.FSDPStrategy", "whole model on every rank"),
         ("train trainer.gradient_clip_val=1", "Set optim.clip_norm"),
         ("train trainer.max_time=5", "trainer.max_time=5 is not valid"),
         ("train trainer.val_check_interval=1.5", "is not valid"),

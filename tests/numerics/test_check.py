@@ -11,6 +11,7 @@ from examples.softcap_attention import softcap_attention
 from tests.numerics.faulty import attention, scale_gradient
 from vitmask import Site, check_attention, masked_softmax
 from vitmask.attention import masked_safe, reference, sdpa
+from vitmask.attention.call import Call
 
 check = functools.partial(check_attention, device="cpu")
 NARROW = Site("attn", 0, 1, heads=1, head_dim=16, dim=16)
@@ -81,8 +82,29 @@ def test_a_fault_fails_and_is_named(fault, row, cause):
     assert cause in report[row].detail
 
 
+def tiled_heads(call):
+    copies = (1, call.query.shape[1] // call.key.shape[1], 1, 1)
+    return (
+        call._replace(key=call.key.repeat(copies), value=call.value.repeat(copies))
+        if call.enable_gqa
+        else call
+    )
+
+
+@pytest.mark.parametrize(
+    ("helper", "broken", "row"),
+    [
+        ("softmax_scale", lambda call: call.scale or 1 / call.query.shape[-1], "output"),
+        ("with_repeated_heads", tiled_heads, "enable_gqa"),
+    ],
+)
+def test_the_oracle_catches_a_fault_in_what_the_backends_share(helper, broken, row, monkeypatch):
+    monkeypatch.setattr(Call, helper, broken)
+    assert check(reference, site=Site("attn", 0, 1, heads=4, head_dim=4, dim=16))[row].grade == "fail"
+
+
 def test_rows_repaired_too_late_are_named():
-    report = check(functools.partial(attention, fault="repaired"))
+    report = check(functools.partial(attention, fault="repaired"), site=NARROW)
     assert not report.strict
     assert "repaired after the softmax" in report["fully masked rows"].detail
 
@@ -136,8 +158,8 @@ def top_four(q, k, v, attn_mask=None):
 
 @pytest.mark.parametrize("variant", [sigmoid_attention, softcap_attention, top_four])
 def test_a_variant_is_held_to_the_invariants_alone(variant):
-    assert not check(variant).ok
-    report = check(variant, variant=True)
+    assert not check(variant, site=NARROW).ok
+    report = check(variant, variant=True, site=NARROW)
     assert report.ok, report
     assert set(INVARIANTS) <= names(report, "pass")
 
@@ -168,11 +190,12 @@ def test_a_broken_variant_fails_its_invariant(row, broken):
         (lambda q, k, v: 1 / 0, "ZeroDivisionError"),
         (lambda q, k, v: (sdpa(q, k, v), None), "returns a tuple"),
         (lambda q, k, v: sdpa(q, k, v).transpose(1, 2), "axes are swapped"),
+        (lambda q, k, v: sdpa(q, k, v).log(), "not finite on ordinary input"),
         (lambda q, k, v: q * 0, "No input gets a gradient"),
     ],
 )
 def test_nonsense_is_reported_not_raised(function, message):
-    report = check(function, variant=True)
+    report = check(function, variant=True, site=NARROW)
     assert not report.ok
     assert message in report.table(width=300)
 

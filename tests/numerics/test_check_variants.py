@@ -11,11 +11,11 @@ from vitmask.attention import reference
 from vitmask.cli.main import main
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
-SMALL = Site("attn", 0, 1, heads=2, head_dim=8, dim=16)
+SMALL = Site("attn", 0, 1, heads=2, head_dim=32, dim=64)
 
 
 def test_without_a_reference_it_says_that_the_formula_is_unchecked():
-    report = check(own.Tempered, variant=True)
+    report = check(own.Tempered, variant=True, site=SMALL)
     assert report.ok, report
     assert "the formula itself is unchecked" in " ".join(str(report).split())
     assert "loses precision" in report["bfloat16"].detail
@@ -69,7 +69,7 @@ def test_one_crash_is_one_failure_and_hides_nothing(variant):
             scores = scores + bias
         return masked_softmax(scores, None) @ value
 
-    report = check(unbatched_masks, variant=variant)
+    report = check(unbatched_masks, variant=variant, site=SMALL)
     assert names(report, "fail") == {"boolean masks"}
     assert "loses precision" in report["bfloat16"].detail
 

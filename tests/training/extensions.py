@@ -55,6 +55,11 @@ class Stop(lightning.Callback):
         setattr(self, hook, stop)
 
 
+class FreezeBlocks(lightning.Callback):
+    def setup(self, trainer, module, stage):
+        module.model.blocks.requires_grad_(False)
+
+
 class Interrupt(lightning.Callback):
     """Sends SIGTERM during the step in INTERRUPT_AT, so that a test can stop a run at an exact place."""
 
@@ -97,9 +102,8 @@ class Items(torch.utils.data.Dataset):
         return self.count
 
     def __getitem__(self, index):
-        index = (
-            range(self.count)[index] * len(self.split.labels) // self.count
-        )  # as limit_val_batches spreads them
+        # Spread through the split, as limit_val_batches does it.
+        index = range(self.count)[index] * len(self.split.labels) // self.count
         return self.transform(self.split.images[index]), self.split.labels[index]
 
 

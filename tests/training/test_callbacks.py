@@ -115,3 +115,12 @@ def test_lightnings_own_callbacks_change_no_bit(tmp_path, capfd):
     assert curve(run, "lr-AdamW/pg1") == curve(run, "train/lr")
     assert (run / "lightning" / "checkpoints" / "last.ckpt").exists()
     assert checkpoint(run)["format"] == 1
+
+
+def test_a_callback_may_freeze_layers(tmp_path, capfd):
+    frozen = train(tmp_path / "frozen", *own("callbacks.freeze", "FreezeBlocks"), "optim.warmup_steps=1")
+    assert not capfd.readouterr().err
+    after, before = (
+        checkpoint(run)["state_dict"] for run in (frozen, train(tmp_path / "still", "optim.lr=0"))
+    )
+    assert all(torch.equal(after[key], before[key]) == key.startswith("blocks.") for key in after)

@@ -62,9 +62,8 @@ def test_gradients_are_exchanged_once_a_step(tmp_path, monkeypatch):
         DDPStrategy, "_register_ddp_hooks", lambda self: self.model.register_comm_hook(None, counted)
     )
     train(tmp_path / "run", "trainer.devices=2", "trainer.accumulate_grad_batches=3")
-    assert (
-        len((tmp_path / "exchanges").read_text()) == 2 * 4
-    )  # ranks times steps; this model fills one bucket
+    # Ranks times steps; this model fills one bucket.
+    assert len((tmp_path / "exchanges").read_text()) == 2 * 4
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -18,7 +18,7 @@ GROUPS = {
 # Their keys vary with what they name, so Hydra adds any, and the settings refuse what is wrong.
 _OPEN_KEYS = (
     *(f"{section}." for section in ("attention", "callbacks", "data", "logger", "model", "optim")),
-    *(f"trainer.{key}" for key in (*REFUSED, "profiler.", "max_time.")),
+    *(f"trainer.{key}" for key in (*REFUSED, "profiler.", "strategy.", "max_time.")),
 )
 _LONG_FLAGS = {
     "-c": "--cfg",

@@ -33,9 +33,8 @@ def example_model(
         coordinates = torch.cartesian_prod(torch.arange(height // side), torch.arange(width // side)).to(
             device
         )
-        valid = torch.stack(
-            [coordinates[:, 0] >= 0, coordinates[:, 0] <= height // side // 2]
-        )  # one is shorter
+        # The second image is shorter, so that there is padding.
+        valid = torch.stack([coordinates[:, 0] >= 0, coordinates[:, 0] <= height // side // 2])
         inputs = native_input(
             torch.randn(*valid.shape, 3 * side * side, device=device),
             coordinates.expand(2, -1, -1),

@@ -69,7 +69,7 @@ def build_run(
         state.get("unreadable", {}), images, settings.data.max_unreadable, ranks, run
     )
     data.on_unreadable = unreadable.found.update
-    gradients = GradientWatch(list(module.trainable()), trial.unused, schedule.steps)
+    gradients = GradientWatch(dict(setup.model.named_parameters()), trial.unused, schedule.steps)
     usual_reads = _STEPS_BETWEEN_GPU_READS if ranks.device.type == "cuda" else 1
     callback = RunCallback(
         module,

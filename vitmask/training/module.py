@@ -82,9 +82,6 @@ class ViTClassifier(LightningModule):
         output = (self.model if network is None else network)(inputs)
         return getattr(output, "logits", output).float()  # Hugging Face's models wrap them
 
-    def trainable(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
-
     def configure_optimizers(self) -> Optimizer:
         # Lightning refuses to clip for a fused optimiser in mixed precision.
         may_fuse = not self.trainer.gradient_clip_val
@@ -105,7 +102,7 @@ class ViTClassifier(LightningModule):
                 f"only {100 * steps / warmup:.2g}% of optim.lr. Lower optim.warmup_steps."
             )
         self._rate = WarmupCosine(optim.lr, optim.min_lr, warmup, steps)
-        self._parameters_to_train = list(self.trainable().values())
+        self._model_parameters = list(self.model.parameters())  # frozen ones too: a callback may thaw them
         self._set_rate(self.global_step)
 
     # One optimiser step, in the order in which Lightning calls its parts.
@@ -132,7 +129,7 @@ class ViTClassifier(LightningModule):
 
     @torch.no_grad()
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        scaler, parameters = self.trainer.scaler, self._parameters_to_train
+        scaler, parameters = self.trainer.scaler, self._model_parameters
         if scaler is not None and self.optimizer.defaults.get("fused"):
             scaler.unscale_(self.optimizer)  # Lightning leaves that to a fused step, after our clipping
         loss, self._losses = torch.stack(self._losses).mean(), []

@@ -74,9 +74,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if ranks.is_main:
             run.rewind(start.step)
             record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
-            record["attention"] |= trial.record() | {
-                "options": sorted(getattr(attention.backend, "keywords", ()))
-            }
+            record["attention"] |= trial.record()
+            record["attention"]["options"] = sorted(getattr(attention.backend, "keywords", ()))
             record["unreadable"] = callback.metrics.unreadable.known
             if earlier:
                 record |= {key: earlier[key] for key in ("id", "created", "command", "cwd")}
@@ -92,9 +91,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         with progress("Training", schedule.steps, start.step, shown=shown) as callback.update_bar:
             trainer.fit(module, datamodule=data)
             if data.validation_images and callback.validated_step != trainer.global_step:
-                trainer.validate(
-                    module, datamodule=data, verbose=False
-                )  # a callback stopped it after an epoch
+                # A callback has stopped it at the end of an epoch, after the chance to validate.
+                trainer.validate(module, datamodule=data, verbose=False)
         if ranks.is_main:
             _finish(run, callback, time.perf_counter() - started)
 

@@ -116,9 +116,8 @@ def build_trainer(
         )
     except (MisconfigurationException, RuntimeError, ValueError) as error:
         raise ConfigError(f"Lightning refuses the trainer's settings or callbacks: {error}") from error
-    trainer.fast_dev_run = int(
-        settings.fast_dev_run
-    )  # only for callbacks to see: the schedule has its limits
+    # Only for callbacks to see: the schedule has its limits.
+    trainer.fast_dev_run = int(settings.fast_dev_run)
     leave_signals_alone(trainer)
     return trainer
 

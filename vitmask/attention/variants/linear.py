@@ -19,9 +19,8 @@ class Linear(nn.Module):
         wide = torch.promote_types(value.dtype, torch.float32)
         with torch.autocast(value.device.type, enabled=False):
             q, k = _phi(query.to(wide)), _phi(key.to(wide))
-            v = torch.cat(
-                [value.to(wide), torch.ones_like(value[..., :1])], dim=-1
-            )  # ones give the row's total
+            # A column of ones gives each row's total.
+            v = torch.cat([value.to(wide), torch.ones_like(value[..., :1])], dim=-1)
             if attn_mask is None:
                 sums = q @ (k.mT @ v)
             else:

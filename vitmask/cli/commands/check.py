@@ -44,9 +44,8 @@ def run(arguments: list[str]) -> int:
     if not isinstance(strict, bool) or not isinstance(variant, bool):
         raise ConfigError("strict and variant are true or false.")
     config = with_attention_of_weights(config, arguments)
-    settings = Settings.parse(
-        config | {"data": {"image_size": config["data"]["image_size"]}}
-    )  # it reads none
+    # No data is read, so a recipe's data.root need not be given.
+    settings = Settings.parse(config | {"data": {"image_size": config["data"]["image_size"]}})
     report = _check(
         settings, variant, strict, any(key_of(arg).startswith(_NAME_A_MODEL) for arg in arguments)
     )

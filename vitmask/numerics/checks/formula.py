@@ -1,6 +1,5 @@
 """Checks that a function computes what it should, softmax attention or its reference, and how exactly."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -55,9 +54,9 @@ def agrees(
     A crash is a failure, unless the cases are `optional`. Up to `tolerated` budgets is only a warning.
     """
     largest, refused, warning = None, [], None
-    # Whatever sets a function apart from itself in float64 is precision, short of a NaN.
+    # Whatever sets a function apart from itself in float64 is precision.
     against_itself = backend.variant and backend.reference is None
-    tolerated = max(tolerated, sys.float_info.max) if against_itself else tolerated
+    tolerated = torch.inf if against_itself else tolerated
     for case in cases:
         upstream = random_upstream(case.call)
         try:

@@ -60,6 +60,8 @@ def backward_matches_forward(backend: Adapter, cases: Cases) -> Outcome:
     for call in _accepted(backend, *calls):
         move_parameters(own := backend.for_call(call).isolated_copy())
         results = run_seeded(own, call)
+        if not call.needed_options() and not all(result.isfinite().all() for result in results.values()):
+            return Grade.FAIL, "The output or a gradient is not finite on ordinary input."
         if not same(results["output"], run_seeded(own, call)["output"]):
             continue  # randomness that a seed does not reach cannot be differenced
         if not any(results[part].any() for part in results if part != "output"):

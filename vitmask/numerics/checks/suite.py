@@ -39,7 +39,7 @@ OPTION_CHECKS = (
 )
 
 _COMPARISONS: dict[str, Check] = {
-    "gradients": lambda fn, cases: agrees(fn, cases.ordinary(), parts="gradients"),
+    "gradients": lambda fn, cases: _ordinary(fn, cases, "gradients"),
     "other shapes": lambda fn, cases: agrees(fn, cases.other_shapes(), optional=True),
     "extreme scores": lambda fn, cases: agrees(fn, cases.extreme_scores(), if_not_finite=_OVERFLOW),
     "scale argument": lambda fn, cases: agrees(fn, cases.scales()),
@@ -170,7 +170,7 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
             Finding("softmax formula", Grade.SKIPPED, "It is meant to differ, and has no reference.")
         )
         grade("softmax axis", formula.softmax_axis)
-    basics = [grade("output", lambda fn, cases: agrees(fn, cases.ordinary(), parts="output"))]
+    basics = [grade("output", lambda fn, cases: _ordinary(fn, cases, "output"))]
     if basics[0] == Grade.UNSUPPORTED:
         findings[-1] = Finding(
             "runs", Grade.FAIL, f"No ordinary input can be compared: {findings[-1].detail}"
@@ -192,6 +192,11 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
     for name, check in _HAZARDS.items():
         grade(name, check, on_crash=Grade.WARN)
     return findings
+
+
+def _ordinary(backend: Adapter, cases: Cases, parts: str) -> Outcome:
+    """With no reference, nothing says that a variant has a result at every shape, as top-k has not."""
+    return agrees(backend, cases.ordinary(), parts=parts, optional=backend.variant and not backend.reference)
 
 
 def _cause_in(detail: str) -> str:

@@ -1,6 +1,7 @@
 """Watches for troubles that matter only when they add up: idle gradients and unreadable images."""
 
 import numpy as np
+from torch.nn import Parameter
 
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import DataError
@@ -15,12 +16,12 @@ _ALWAYS_TOLERATED = 3
 
 
 class GradientWatch:
-    """Warns once about each parameter whose gradient stays zero or missing."""
+    """Warns once about each trainable parameter whose gradient stays zero or missing."""
 
-    def __init__(self, names: list[str], unused: list[str], steps: int) -> None:
-        self.names, self.unused = names, set(unused)
+    def __init__(self, parameters: dict[str, Parameter], unused: list[str], steps: int) -> None:
+        self.parameters, self.names, self.unused = parameters, list(parameters), set(unused)
         self.patience = max(_MIN_IDLE_STEPS, min(_IDLE_STEPS, steps))
-        self.idle_for = np.zeros(len(names), int)
+        self.idle_for = np.zeros(len(parameters), int)
         self.reported: set[str] = set()
 
     def note(self, norms: np.ndarray) -> None:
@@ -28,7 +29,7 @@ class GradientWatch:
         for of_step in norms:
             self.idle_for = np.where(of_step == 0, self.idle_for + 1, 0)
         idle = [self.names[i] for i in np.flatnonzero(self.idle_for >= self.patience)]
-        idle = [name for name in idle if name not in self.reported]
+        idle = [name for name in idle if name not in self.reported and self.parameters[name].requires_grad]
         self.reported.update(idle)
         for kind, wording in (("missing", "no gradient"), ("zero", "a zero gradient")):
             if names := [name for name in idle if (name in self.unused) == (kind == "missing")]:
