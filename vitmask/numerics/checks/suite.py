@@ -14,7 +14,7 @@ from vitmask.errors import AttentionError
 from vitmask.numerics.checks import formula, hazards, invariants
 from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.formula import REFUSALS, Outcome, agrees, describe, refusal
-from vitmask.numerics.checks.harness import Harness
+from vitmask.numerics.checks.harness import Harness, Skipped
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.precision import HALF, isolated
 from vitmask.targets import place_of
@@ -154,6 +154,8 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
     ) -> Grade:
         torch.manual_seed(0)
         try:
+            if name in harness.left_out:
+                raise Skipped(harness.left_out[name])
             result, detail = check(harness, cases.anew(dtype))
         except Exception as error:
             result, detail = refusal(error) if isinstance(error, REFUSALS) else (on_crash, describe(error))
