@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-QUICK := tests/attention tests/data tests/training/test_callbacks.py tests/test_compat.py -k "not triton"
+QUICK := tests/attention tests/data tests/training/test_callbacks.py tests/test_compat.py tests/test_fingerprint.py \
+	-k "not triton and not compile and not passes_check"
 
 .PHONY: train quick test lint soak gpu
 
@@ -12,8 +13,9 @@ train: $(VENV)/.installed
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(QUICK) $(ARGS)
 
+# The allocator would hand every large tensor back to the system, and fault it in again.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=2000000000 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

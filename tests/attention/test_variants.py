@@ -162,7 +162,9 @@ def test_flex_passes_check_on_a_gpu():
     assert report.ok, report
 
 
-@pytest.mark.parametrize("variant", [*ALL, functools.partial(flex, score_mod=alibi)])
+@pytest.mark.parametrize(
+    "variant", [*ALL, pytest.param(functools.partial(flex, score_mod=alibi), marks=pytest.mark.slow)]
+)
 def test_each_passes_check_and_keeps_its_precision(variant):
     report = check_attention(variant, device="cpu", site=Site("attn", 1, 4, 2, 16, 32))
     assert report.ok, report

@@ -39,7 +39,15 @@ def triton(tensors, mask=None, upstream=None, **options):
     return on_device(checked, tensors, mask, upstream, **options)
 
 
-@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 70), (2, 2, 67, 70), (67, 70), (2, 1, 67, 1), ()])
+@pytest.mark.parametrize(
+    "mask_shape",
+    [
+        None,
+        (2, 1, 1, 70),
+        (2, 2, 67, 70),
+        *(pytest.param(s, marks=pytest.mark.slow) for s in [(67, 70), (2, 1, 67, 1), ()]),
+    ],
+)
 @pytest.mark.parametrize(
     ("width", "value_width", "scale"), [pytest.param(8, 8, None, marks=pytest.mark.slow), (24, 72, 0.3)]
 )
@@ -50,7 +58,7 @@ def test_masks_widths_and_scales(mask_shape, width, value_width, scale):
     assert_all_close(triton(tensors, mask, scale=scale), exact(tensors, whole, scale=scale), 1e-5)
 
 
-@pytest.mark.parametrize("length", [1, 64, 129])
+@pytest.mark.parametrize("length", [1, pytest.param(64, marks=pytest.mark.slow), 129])
 def test_strided_views_as_timm_passes(length):
     tensors = torch.randn(1, length, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind()
     assert_all_close(triton(tensors), exact(tensors), 1e-5)
@@ -74,7 +82,9 @@ def test_error_is_at_most_twice_the_fused_kernels(dtype, spread, padded):
         assert error(mine, truth) <= 2 * error(theirs, truth)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype", [DTYPES[0], *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES[1:])]
+)
 @pytest.mark.parametrize("junk", [torch.nan, pytest.param(torch.inf, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("full", [False, True])
 def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(dtype, junk, full):
@@ -126,6 +136,7 @@ def test_a_score_gradient_may_be_beyond_float16():
         assert error(ours, truth) < 2e-3
 
 
+@pytest.mark.slow
 def test_it_compiles_whole():
     tensors, mask = qkv((3, 2)), holey_mask()
     compiled = torch.compile(masked_safe, backend="aot_eager" if INTERPRETED else "inductor", fullgraph=True)

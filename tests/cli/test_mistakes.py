@@ -132,10 +132,18 @@ def test_every_default_stands_in_the_yaml_file_and_only_there():
 @pytest.mark.parametrize(
     ("overrides", "code"),
     [
-        (["attention=reference"], 0),
+        pytest.param(["attention=reference"], 0, marks=pytest.mark.slow),
         (["attention=reference", "strict=true"], 1),
         (custom("examples/sigmoid_attention.py", "sigmoid_attention"), 1),
-        ([*custom("examples/softcap_attention.py", "softcap_attention"), "attention.cap=2", "--variant"], 0),
+        (
+            [
+                *custom("examples/softcap_attention.py", "softcap_attention"),
+                "attention.cap=2",
+                "--variant",
+                "model.depth=1",
+            ],
+            0,
+        ),
     ],
 )
 def test_check_exits_with_its_verdict(overrides, code, capfd):

@@ -56,6 +56,7 @@ def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(tmp_path, capfd):
     assert set(statuses(sweep).values()) == {"finished"}
 
 
+@pytest.mark.slow
 def test_the_examples_sweep_from_a_file_and_a_module_with_their_own_arguments(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     both = "examples/softcap_attention.py:softcap_attention,examples.sigmoid_attention.sigmoid_attention"

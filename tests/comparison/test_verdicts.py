@@ -183,6 +183,7 @@ def test_the_report_stands_alone_and_user_text_stays_text(make, tmp_path, capfd)
         assert name in "".join(svg.itertext())
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_report_repeat_the_run(real, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     compared(real, out=tmp_path)

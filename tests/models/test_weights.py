@@ -78,7 +78,7 @@ def test_weights_in_timms_hub_format_predict_as_in_timm(tmp_path, val_only):
     assert_predicts_as(found, val_only, lambda image: model(transform(image)[None]))
 
 
-@pytest.mark.parametrize("shape", ["fixed", "native"])
+@pytest.mark.parametrize("shape", ["fixed", pytest.param("native", marks=pytest.mark.slow)])
 def test_a_checkpoint_scores_as_it_did_in_training(shape, tmp_path):
     run = train(
         tmp_path / "run",

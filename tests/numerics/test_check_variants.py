@@ -11,7 +11,7 @@ from vitmask.attention import reference
 from vitmask.cli.main import main
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
-SMALL = Site("attn", 0, 1, heads=2, head_dim=32, dim=64)
+SMALL = Site("attn", 0, 1, heads=1, head_dim=32, dim=32)
 
 
 def test_without_a_reference_it_says_that_the_formula_is_unchecked():

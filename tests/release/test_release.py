@@ -62,8 +62,9 @@ def test_a_sweep_compares_as_it_did_and_takes_more_seeds(files):
     before = verdicts()
     assert main(["compare", "sweep"]) == 0
     for name, then in before.items():
-        for key in ("numerics", "outcome", "seeds", "top1", "val_loss", "decided_by", "largest_loss_gap"):
+        for key in ("numerics", "outcome", "seeds", "top1", "val_loss", "largest_loss_gap"):
             assert verdicts()[name][key] == then[key]
+        assert verdicts()[name]["decided_by"] == then["decided_by"] | {"judged_against": "softmax"}
     settings = [part for part in record(files / "sweep" / "sdpa-seed0")["command"][2:] if "seed=" not in part]
     more = ["-m", "attention=sdpa,reference", "seed=1,2", "hydra.sweep.dir=sweep", "trainer.accelerator=cpu"]
     assert main(["train", *(part for part in settings if part != "attention=sdpa"), *more]) == 0

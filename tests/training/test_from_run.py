@@ -5,6 +5,7 @@ import pytest
 from tests import datasets
 from tests.commands import checkpoint, interrupted, losses, own, record, resumed, rows, train
 from vitmask.cli.main import main
+from vitmask.settings.keys import DEFAULTS
 
 RECIPE = [
     "attention=reference_upcast",
@@ -38,7 +39,7 @@ def test_more_steps_with_each_of_several_backends(parent, tmp_path):
     ours, theirs = sweep / "masked_safe-seed3", sweep / "sdpa-seed3"
     assert [row["step"] for row in rows(ours, "train/loss")] == [5, 6, 7]
     assert losses(ours) == pytest.approx(losses(theirs), abs=1e-5)
-    assert record(ours)["config"]["attention"] == {"name": "masked_safe", "fn": None, "label": None}
+    assert record(ours)["config"]["attention"] == DEFAULTS["attention"] | {"name": "masked_safe"}
     assert record(ours)["config"]["augment"] == record(parent)["config"]["augment"]
     assert (sweep / "comparison.json").exists()
 

@@ -84,6 +84,7 @@ def test_a_failure_on_one_rank_ends_the_job_with_the_real_error(rank, action, er
     assert record(run)["error"].startswith(error.format(rank))
 
 
+@pytest.mark.slow
 def test_spawned_ranks_as_on_a_gpu_give_the_same_bits(tmp_path, monkeypatch):
     forked = train(tmp_path / "forked", "trainer.devices=2", "data.workers=1")
     monkeypatch.setattr("vitmask.cli.launch.start_method", lambda: "spawn")

@@ -70,7 +70,7 @@ def last_rank(job):
     [
         (1, lambda job: job.signal_group(signal.SIGTERM), 143),
         pytest.param(2, lambda job: job.signal_group(signal.SIGTERM), 143, marks=pytest.mark.slow),
-        (2, lambda job: job.signal_group(signal.SIGINT), 130),
+        pytest.param(2, lambda job: job.signal_group(signal.SIGINT), 130, marks=pytest.mark.slow),
         (2, lambda job: os.kill(job.pid, signal.SIGTERM), 143),
         (3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143),
     ],

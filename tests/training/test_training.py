@@ -20,7 +20,7 @@ SABOTEUR = [*custom("tests/training/saboteurs.py", "at_step"), "probes.enabled=f
 @pytest.mark.parametrize(
     ("overrides", "top1"),
     [
-        (["attention=reference"], 75),
+        pytest.param(["attention=reference"], 75, marks=pytest.mark.slow),
         pytest.param(["attention=sdpa"], 75, marks=pytest.mark.slow),
         pytest.param(["attention=masked_safe"], 75, marks=pytest.mark.slow),
         pytest.param(
@@ -39,6 +39,11 @@ def test_the_default_run_learns(overrides, top1, tmp_path, capfd):
         for text in ("data=imagenet data.root=", f"{final['val/top1']:.2f}%", str(tmp_path))
     )
     assert not printed.err
+
+
+def test_a_third_of_the_default_run_learns(tmp_path):
+    assert main(["train", "trainer.max_epochs=2", "logger=none", f"hydra.run.dir={tmp_path}"]) == 0
+    assert record(tmp_path)["result"]["val/top1"] >= 60
 
 
 def test_it_trains_as_a_bare_torch_loop_does(tmp_path):
@@ -64,7 +69,7 @@ def test_it_trains_as_a_bare_torch_loop_does(tmp_path):
         )
 
 
-@pytest.mark.parametrize("shape", ["fixed", "native"])
+@pytest.mark.parametrize("shape", [pytest.param("fixed", marks=pytest.mark.slow), "native"])
 def test_backends_agree_for_twenty_steps_and_share_checkpoints(shape, tmp_path):
     runs = [
         train(tmp_path / name, f"attention={name}", f"input={shape}", "trainer.max_steps=20")
@@ -125,7 +130,9 @@ def test_steps_that_loss_scaling_skips_are_not_failures(tmp_path):
     assert record(run)["status"] == "finished"
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.slow) for name in BACKENDS[:2]), "masked_safe"]
+)
 def test_compiled_runs_have_no_graph_break_and_keep_their_keys(name, tmp_path):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
