@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 QUICK := tests/attention tests/data tests/training/test_callbacks.py tests/test_compat.py tests/test_fingerprint.py \
 	-k "not triton and not compile and not passes_check"
 
-.PHONY: train quick test lint soak gpu
+.PHONY: train quick test pytest lint soak gpu
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -13,8 +13,11 @@ train: $(VENV)/.installed
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(QUICK) $(ARGS)
 
+test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
 # The allocator would hand every large tensor back to the system, and fault it in again.
-test: lint
+pytest: $(VENV)/.installed-dev
 	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=2000000000 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev

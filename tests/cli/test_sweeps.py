@@ -14,6 +14,7 @@ def verdicts(folder):
     return json.loads((folder / "comparison.json").read_text())
 
 
+@pytest.mark.slow
 def test_each_job_gets_its_own_ranks_and_directory(tmp_path):
     sweep = train(tmp_path / "sweep", "-m", "attention=sdpa,reference", "seed=0,1", "trainer.devices=2")
     assert statuses(sweep) == {
