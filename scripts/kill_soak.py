@@ -24,6 +24,7 @@ RECIPE = [
     ),
     # Saving at every step, so that many kills land inside a save.
     *(f"trainer.max_steps={STEPS}", "trainer.val_check_interval=20", "checkpoint.every_n_steps=1"),
+    "optim.warmup_steps=10",
 ]
 
 
