@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-QUICK := tests/attention tests/data tests/training/test_callbacks.py tests/test_compat.py tests/test_fingerprint.py \
+QUICK := tests/attention tests/data tests/test_compat.py tests/test_fingerprint.py \
 	-k "not triton and not compile and not passes_check"
 
 .PHONY: train quick test pytest lint soak gpu
