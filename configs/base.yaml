@@ -110,6 +110,11 @@ probes:
   enabled: true
   every_n_steps: null  # null: a hundredth of the run, and at least 50
 
+sweep:  # with -m
+  parallel: null  # jobs side by side, each on its own GPUs or cores: a number or auto; null: auto on a CPU, else 1
+  max_seeds: null  # add seeds until every outcome is settled, or there are this many
+  margin: 0.5  # the points of top-1 that count as no difference
+
 logger:  # NAME._target_ adds a Lightning logger; with _target_ itself, the other keys go to that one
   name: none  # wandb turns the W&B mirror on
   _target_: null

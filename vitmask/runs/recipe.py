@@ -19,6 +19,7 @@ _LOGISTICS = (
     "model.follow_weights",
     "model.grad_checkpointing",
     "probes.",
+    "sweep.",
     "trainer.",
 )
 _TRAINER_RECIPE = {

@@ -162,6 +162,14 @@ class ProbeSettings(Section):
     every_n_steps: PositiveInt | None
 
 
+class SweepSettings(Section):
+    section = "sweep"
+
+    parallel: Literal["auto"] | Annotated[StrictInt, Field(ge=1, le=1024)] | None
+    max_seeds: Annotated[StrictInt, Field(ge=2, le=1000)] | None
+    margin: Annotated[float, Field(gt=0, le=100)]
+
+
 class LoggerSettings(OpenSection):
     section = "logger"
 
@@ -234,6 +242,7 @@ class Settings(Section):
     trainer: TrainerSettings
     checkpoint: CheckpointSettings
     probes: ProbeSettings
+    sweep: SweepSettings
     logger: LoggerSettings
     callbacks: Annotated[dict[str, Any], BeforeValidator(_enabled_callbacks)]
 

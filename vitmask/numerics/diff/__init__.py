@@ -1,0 +1,1 @@
+"""`diff_models`: where a copy of a model departs from the original."""
