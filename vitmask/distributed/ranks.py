@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from vitmask.distributed.cores import usable_cores
+from vitmask.distributed.cores import cores_of_rank
 from vitmask.distributed.devices import Hardware, RankAddress
 from vitmask.errors import ConfigError
 from vitmask.failures import FailedElsewhere, Failure
@@ -37,7 +37,7 @@ class Ranks:
             torch.cuda.set_device(self.device)
         if self.world > 1:
             if "OMP_NUM_THREADS" not in os.environ:
-                torch.set_num_threads(max(1, usable_cores() // self.hardware.per_node))
+                torch.set_num_threads(cores_of_rank(self.hardware.per_node))
             store, _, _ = next(dist.rendezvous(self.address.rendezvous, self.rank, self.world))
             self._store = dist.PrefixStore(f"vitmask/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
             backend = "nccl" if self.device.type == "cuda" else "gloo"
