@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitmask.attention.call import plain_mask
 from vitmask.attention.scores import attention_scores, mask_as_bias
 from vitmask.attention.softmax import masked_softmax
 
@@ -30,6 +31,7 @@ def flex(
         score_mod: (score, batch, head, q_idx, kv_idx) -> the new score.
         mask_mod: (batch, head, q_idx, kv_idx) -> whether that query may see that key.
     """
+    attn_mask = plain_mask(attn_mask, query.device)
     if kernel_name(query) == "flex":
         return _fused(query, key, value, attn_mask, scale, score_mod, mask_mod)
     if not query.is_cuda and not torch.compiler.is_compiling():

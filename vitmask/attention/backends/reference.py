@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitmask.attention.call import Call
+from vitmask.attention.call import Call, without_autocast
 
 
 def reference(
@@ -26,11 +26,11 @@ def reference(
     Args:
         upcast: Compute half-precision inputs in float32, and round the result once.
     """
-    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_autocast_sees_it()
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_sdpa_sees_it()
     dtype = call.query.dtype
     if upcast:
         call = call.to(torch.promote_types(dtype, torch.float32))
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device):
         return _formula(call.with_repeated_heads()).to(dtype)
 
 
