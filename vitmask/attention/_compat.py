@@ -46,6 +46,11 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def in_func_transform() -> bool:
+    """Whether torch.func's grad, vmap or the like is active. A public query for that would replace this."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def autograd_clock() -> int:
     """The number that autograd will give its next node. A public sequence number would replace this."""
     return torch._C._autograd._get_sequence_nr()

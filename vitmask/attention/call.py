@@ -82,6 +82,8 @@ class Call(NamedTuple):
 
     def to(self, dtype: torch.dtype) -> "Call":
         """The mask keeps its dtype, because the dtype decides which of its values block."""
+        if self.query.dtype == self.key.dtype == self.value.dtype == dtype:
+            return self
         return self._replace(query=self.query.to(dtype), key=self.key.to(dtype), value=self.value.to(dtype))
 
 
