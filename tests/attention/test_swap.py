@@ -48,6 +48,13 @@ def hugging_face_vit(**args):
     return ViTForImageClassification(ViTConfig(image_size=32, **sizes, **args))
 
 
+def hugging_face_siglip():
+    from transformers import SiglipVisionConfig, SiglipVisionModel
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    return SiglipVisionModel(SiglipVisionConfig(image_size=32, **sizes))
+
+
 def encoder():
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True), 2)
 
@@ -69,13 +76,14 @@ FAMILIES = {
     ),
     "torchvision": (torchvision_vit, 2),
     "hugging face": (hugging_face_vit, 2),
+    "hugging face siglip": (hugging_face_siglip, 3),
 }
 
 
 def logits(model, images):
     torch.manual_seed(0)
     output = model(images)
-    return getattr(output, "logits", output)
+    return getattr(output, "logits", getattr(output, "pooler_output", output))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -211,11 +219,36 @@ def test_attention_out_of_reach_is_an_error():
         swap_attention(nn.Linear(2, 2), sdpa)
     with pytest.raises(AttentionError, match=r"TalkingHeadAttn\) computes its attention by hand"):
         swap_attention(timm.create_model("cait_xxs24_224", depth=1), sdpa)
-    tokens = torch.randn(3, 2, 8)
-    with pytest.raises(AttentionError, match="need_weights=False"):
-        swap_attention(nn.MultiheadAttention(8, 2), sdpa)(tokens, tokens, tokens)
     with pytest.raises(AttentionError, match='attn_implementation="sdpa"'):
         swap_attention(hugging_face_vit(attn_implementation="eager"), sdpa)(torch.randn(1, 3, 32, 32))
+
+
+class Mixer(nn.Module):
+    def forward(self, x):
+        return torch.einsum("...ij,...je->...ie", self.weights(x), x)
+
+    def weights(self, x):
+        return F.softmax(x @ x.mT, -1)
+
+
+class RouterWithAttentionInItsName(nn.Module):
+    def forward(self, x):
+        return x.softmax(-1) @ x
+
+
+def test_attention_by_hand_is_known_by_what_it_computes():
+    assert attention_sites(
+        swap_attention(nn.Sequential(ThroughAHelper(), RouterWithAttentionInItsName()), sdpa)
+    )
+    with pytest.raises(AttentionError, match=r"1 \(Mixer\) computes its attention by hand"):
+        swap_attention(nn.Sequential(ThroughAHelper(), Mixer()), sdpa)
+    with torch.device("meta"):
+        model = timm.create_model("csatv2")
+    with pytest.raises(
+        AttentionError, match=r'SpatialTransformerBlock.*13 more.*the 4 that do, with sites=\["'
+    ):
+        swap_attention(model, sdpa)
+    assert len(attention_sites(swap_attention(model, sdpa, sites=["*"]))) == 4
 
 
 def test_the_library_imports_without_the_training_stack():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.call import OPTIONS, Backend, Call
+from vitmask.attention.call import OPTIONS, PAD_INSTEAD, Backend, Call
 from vitmask.attention.context import Context, Site
 from vitmask.errors import AttentionError, UnsupportedArgumentError, VitmaskError
 from vitmask.targets import place_of
@@ -102,6 +102,7 @@ class Adapter:
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def __call__(self, call: Call, context: Context | None = None) -> Tensor:
+        call = self.with_plain_mask(call)
         needed = call.needed_options()
         options: dict[str, Any] = {"context": context or self.context} if self.takes_context else {}
         for name in OPTIONS:
@@ -112,7 +113,18 @@ class Adapter:
                 )
             if name in needed or (name in self.named and name not in self.bound):
                 options[name] = getattr(call, name)
-        return self.backend(call.query, call.key, call.value, **options)
+        if not call.is_nested():
+            return self.backend(call.query, call.key, call.value, **options)
+        try:
+            return self.backend(call.query, call.key, call.value, **options)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise AttentionError(
+                f"{self.name}() cannot take this call's nested tensors. {PAD_INSTEAD}"
+            ) from error
+
+    def with_plain_mask(self, call: Call) -> Call:
+        """The call with any `CausalBias` spelled out, in arguments that this backend takes."""
+        return call.with_plain_mask(allow_is_causal=self.takes_any or "is_causal" in self.named)
 
     def for_call(self, call: Call) -> "Adapter":
         """The adapter that serves this call. One that supplies its own sites has several."""
@@ -122,6 +134,14 @@ class Adapter:
         """The same backend, which remembers a context, so that a call can be made again later."""
         twin = copy.copy(self)
         twin.context = context
+        return twin
+
+    def with_module(self, module: nn.Module | None) -> "Adapter":
+        """The same backend, computed by a copy of its module, such as a replica on another device."""
+        if module is None or module is self.module:
+            return self
+        twin = copy.copy(self)
+        twin.backend = _with_module(self.backend, module)
         return twin
 
     def isolated_copy(self, dtype: torch.dtype | None = None) -> "Adapter":
@@ -136,6 +156,12 @@ class Adapter:
             twin.backend = copy.deepcopy(self.backend, memo)
             twin.module.eval().to(dtype)  # type: ignore[union-attr]
         return twin
+
+
+def _with_module(backend: Backend, module: nn.Module) -> Backend:
+    if isinstance(backend, functools.partial):
+        return functools.partial(_with_module(backend.func, module), *backend.args, **backend.keywords)
+    return getattr(module, backend.__name__) if inspect.ismethod(backend) else module
 
 
 def _accepted_options(backend: Backend) -> tuple[tuple[str, ...], bool]:

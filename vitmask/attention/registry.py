@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from vitmask.attention import flex, masked_safe, reference, sdpa, swap_attention, variants
+from vitmask.attention import flex, masked_safe, reference, sdpa, variants
 from vitmask.attention.adapter import Adapter, is_class, name_of, signature_of, unwrapped
 from vitmask.attention.call import Backend
 from vitmask.attention.site_choice import choose_sites
 from vitmask.attention.sites import find_sites
+from vitmask.attention.swap import swap_sites
 from vitmask.errors import AttentionError
 from vitmask.targets import locate
 
@@ -47,11 +48,11 @@ class Attention:
 
     def put_into(self, model: nn.Module) -> list[str]:
         """Returns the sites that got the backend. The others get `sdpa`."""
-        found = find_sites(model)
+        found = find_sites(model, allow_by_hand=self.sites is not None)
         chosen = found if self.sites is None else choose_sites(found, self.sites)
         if chosen != found:
-            swap_attention(model, sdpa)
-        swap_attention(model, self.backend, sites=chosen, variant=self.variant, reference=self.reference)
+            swap_sites(model, sdpa, found, found)
+        swap_sites(model, self.backend, chosen, found, variant=self.variant, reference=self.reference)
         return chosen
 
 

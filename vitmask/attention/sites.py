@@ -1,8 +1,9 @@
 """Find the modules of a model that compute attention, by reading what their `forward` refers to."""
 
+import dis
 import functools
 import inspect
-import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 
@@ -13,33 +14,30 @@ from vitmask.errors import AttentionError
 
 # Hugging Face modules look their attention function up in a registry.
 _LEADS_TO_SDPA = {"scaled_dot_product_attention", "multi_head_attention_forward", "ALL_ATTENTION_FUNCTIONS"}
+_PRODUCTS = ("@", "matmul", "bmm", "baddbmm", "mm", "einsum", "tensordot")
 _CALL_DEPTH = 4
 
 
-def find_sites(model: nn.Module) -> list[str]:
-    """Names of the modules that call SDPA. Attention that is computed some other way is an error."""
+def find_sites(model: nn.Module, *, allow_by_hand: bool = False) -> list[str]:
+    """Names of the modules that call SDPA. Attention that is computed by hand is an error, unless allowed."""
     modules = {name: module for name, module in model.named_modules() if not is_in_backend(name)}
     mentions = {name: _names_reached_from_forward(module) for name, module in modules.items()}
-    sites = [name for name in modules if mentions[name] & _LEADS_TO_SDPA]
-    by_hand = [
-        f"{name or 'the model itself'} ({type(module).__name__})"
-        for name, module in modules.items()
-        if re.search("Attention|Attn", type(module).__name__)
-        and mentions[name] & {"softmax", "Softmax"}
-        and not any(contains(name, site) for site in sites)
-    ]
-    if by_hand or not sites:
-        cause = (
-            f"{by_hand[0]} computes its attention by hand, so no backend can reach it"
-            if by_hand
-            else "none of its modules calls torch's scaled_dot_product_attention"
-        )
-        raise AttentionError(
-            f"Cannot swap the attention of {type(model).__name__}: {cause}. Use a model whose attention "
-            "calls that function, such as timm's ViTs, or name the modules that do with "
-            "swap_attention(model, fn, sites=[...])."
-        )
-    return sites
+    sites = [name for name in modules if mentions[name].keys() & _LEADS_TO_SDPA]
+    by_hand = [name for name in modules if name not in sites and _is_attention(mentions[name])]
+    if sites and (allow_by_hand or not by_hand):
+        return sites
+    cause = "none of its modules calls torch's scaled_dot_product_attention"
+    remedy = "name the modules that do with swap_attention(model, fn, sites=[...])"
+    if by_hand:
+        first = f"{by_hand[0] or 'the model itself'} ({type(modules[by_hand[0]]).__name__})"
+        others = f", as do {len(by_hand) - 1} more modules" if len(by_hand) > 1 else ""
+        cause = f"{first} computes its attention by hand{others}, so no backend can reach it"
+    if sites:
+        remedy = f'swap only the {len(sites)} that do, with sites=["*"] or \'attention.sites=["*"]\''
+    raise AttentionError(
+        f"Cannot swap the attention of {type(model).__name__}: {cause}. Use a model whose attention modules "
+        f"all call scaled_dot_product_attention, such as timm's ViTs, or {remedy}."
+    )
 
 
 def contains(outer: str, inner: str) -> bool:
@@ -47,10 +45,18 @@ def contains(outer: str, inner: str) -> bool:
     return not outer or f"{inner}.".startswith(f"{outer}.")
 
 
-def _names_reached_from_forward(module: nn.Module) -> set[str]:
+def _is_attention(mentions: Counter[str]) -> bool:
+    """A softmax and two matrix products, for scores and values. A classifier or a router has fewer."""
+    return (
+        any("softmax" in name.lower() for name in mentions) and sum(mentions[name] for name in _PRODUCTS) >= 2
+    )
+
+
+def _names_reached_from_forward(module: nn.Module) -> Counter[str]:
+    """Each name, and `@`, with the number of places that use it."""
     if isinstance(module, nn.MultiheadAttention):
-        return {"multi_head_attention_forward"}
-    names: set[str] = set()
+        return Counter(["multi_head_attention_forward"])
+    names: Counter[str] = Counter()
     seen: set[int] = set()
     frontier: list[object] = [type(module).forward]
     for _ in range(_CALL_DEPTH):
@@ -60,13 +66,12 @@ def _names_reached_from_forward(module: nn.Module) -> set[str]:
                 continue
             seen.add(id(callee))
             if isinstance(callee, nn.Softmax):
-                names.add("softmax")
+                names["softmax"] += 1
             elif inspect.isroutine(callee):
-                names.add(getattr(callee, "__name__", ""))
+                names.setdefault(getattr(callee, "__name__", ""), 1)  # it may be known by another name
             if isinstance(callee, FunctionType) and not (callee.__module__ or "").startswith("torch."):
-                mentioned = set(_names_in(callee.__code__))
-                names |= mentioned
-                frontier.extend(_referents(callee, mentioned, module))
+                names.update(mentioned := _names_in(callee.__code__))
+                frontier.extend(_referents(callee, set(mentioned), module))
     return names
 
 
@@ -77,11 +82,17 @@ def _plain_function(callee: object) -> object:
     return inspect.unwrap(callee) if isinstance(callee, FunctionType) else callee
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    names: list[str] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            names.append(instruction.argval)
+        elif instruction.opname == "BINARY_OP" and instruction.argrepr.startswith("@"):
+            names.append("@")
+        elif isinstance(instruction.argval, CodeType):
+            names += _names_in(instruction.argval)
+    return tuple(names)
 
 
 def _referents(function: FunctionType, names: set[str], module: nn.Module) -> Iterator[object]:

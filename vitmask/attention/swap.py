@@ -11,7 +11,7 @@ from vitmask.attention.adapter import Adapter, built_for, is_class
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Grid, Site
 from vitmask.attention.parameters import BACKEND, NoWeightDecay
-from vitmask.attention.routes import Observer, Route
+from vitmask.attention.routes import Observer, Route, add_route, route_of
 from vitmask.attention.site_choice import choose_sites, describe_site
 from vitmask.attention.sites import contains, find_sites
 from vitmask.attention.tokens import TokenTracker, usual_grid
@@ -39,14 +39,40 @@ def swap_attention(
         model: Any module whose attention calls torch's `scaled_dot_product_attention`.
         fn: The backend, which is called like that function. A class is built once for each site, from its
             `Site`. A function or an instance is shared by all sites.
-        sites: The sites to swap: indices, glob patterns, or names as in `named_modules()`. By default, all.
+        sites: The sites to swap: indices, glob patterns, or names as in `named_modules()`. By default, all,
+            and attention that is computed by hand is an error.
         variant: For probes: `fn` is meant to differ from softmax attention.
         reference: For probes: a plain implementation that defines what is right.
         grid: The (rows, columns) of the patches, for a model that cannot tell them.
         prefix_tokens: How many tokens come before the patches, for a model that cannot tell that.
     """
-    modules = dict(model.named_modules())
     names, all_sites = _site_names(model, sites, is_plain=not is_class(fn) and not Adapter(fn).takes_context)
+    swap_sites(
+        model,
+        fn,
+        names,
+        all_sites,
+        variant=variant,
+        reference=reference,
+        grid=grid,
+        prefix_tokens=prefix_tokens,
+    )
+    return model
+
+
+def swap_sites(
+    model: nn.Module,
+    fn: Backend,
+    names: list[str],
+    all_sites: list[str],
+    *,
+    variant: bool = False,
+    reference: Backend | None = None,
+    grid: Grid | None = None,
+    prefix_tokens: int | None = None,
+) -> None:
+    """`swap_attention` for sites that are found already: `names`, among all of the model's."""
+    modules = dict(model.named_modules())
     described = {
         name: describe_site(modules[name], name, all_sites, grid or usual_grid(model)) for name in names
     }
@@ -69,7 +95,6 @@ def swap_attention(
         tracker = track_tokens(model)
         tracker.supplied_grid = grid
         tracker.prefix_tokens = tracker.prefix_tokens if prefix_tokens is None else prefix_tokens
-    return model
 
 
 def attention_sites(model: nn.Module) -> list[str]:
@@ -110,7 +135,7 @@ def _site_names(
     modules = dict(model.named_modules())
     named, others = [entry for entry in wanted if entry in modules], [e for e in wanted if e not in modules]
     try:
-        found = find_sites(model)
+        found = find_sites(model, allow_by_hand=True)
     except AttentionError:
         if others or not named:
             raise
@@ -128,10 +153,10 @@ def _site_names(
 
 
 def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, *, is_shared: bool) -> None:
-    if not isinstance(module.forward, Route):
-        module.forward = Route(module)
+    if route_of(module) is None:
         _leave_shortcuts(module)
-    module.forward.site, module.forward.description, module.forward.backend = site.name, site, backend
+    route = add_route(module)
+    route.site, route.description, route.backend = site.name, site, backend
     if hasattr(module, BACKEND):
         delattr(module, BACKEND)
     # A method of the model itself, or of a module around it, has its parameters in place already.
@@ -145,8 +170,7 @@ def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, 
 
 
 def _routes(model: nn.Module) -> dict[str, Route]:
-    forwards = {name: module.forward for name, module in model.named_modules()}
-    return {name: forward for name, forward in forwards.items() if isinstance(forward, Route)}
+    return {name: route for name, module in model.named_modules() if (route := route_of(module))}
 
 
 def _leave_shortcuts(module: nn.Module) -> None:

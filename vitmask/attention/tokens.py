@@ -1,5 +1,6 @@
 """`TokenTracker`: follows a model's patch embedding, to know how the tokens of each pass lie."""
 
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -24,21 +25,30 @@ class TokenTracker:
         self.supplied_grid: Grid | None = None
         self.prefix_tokens = _stated_prefix_tokens(model)
         self.latest = _Patches(usual_grid(model), None)
+        self.by_thread: dict[int, _Patches] = {}  # DataParallel's replicas share a tracker, and run at once
         self.passes: list[tuple[int, _Patches]] = []
         if (embedding := _patch_embedding(model, first_site)) is not None:
             embedding.register_forward_hook(self.note_patches, with_kwargs=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, by_thread={})
 
     def note_patches(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         if isinstance(module, nn.Conv2d):
-            self.latest = _Patches((output.shape[-2], output.shape[-1]), None)
+            patches = _Patches((output.shape[-2], output.shape[-1]), None)
         elif (coordinates := kwargs.get("patch_coord")) is None:
-            self.latest = _Patches(output[1], None)
+            patches = _Patches(output[1], None)
         else:
-            self.latest = _Patches(None, coordinates)
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            self.passes = [*self.passes[-_PASSES_KEPT:], (autograd_clock(), self.latest)]
+            patches = _Patches(None, coordinates)
+        self.latest = patches
+        if torch.compiler.is_compiling():
+            self.by_thread = {}
+            return
+        self.by_thread[threading.get_ident()] = patches
+        if torch.is_grad_enabled():
+            self.passes = [*self.passes[-_PASSES_KEPT:], (autograd_clock(), patches)]
 
     def context(self, site: Site, input: Tensor | None, tokens: int, is_self_attention: bool) -> Context:
         if not is_self_attention:
@@ -58,8 +68,10 @@ class TokenTracker:
 
     def _of_this_pass(self) -> _Patches:
         """Gradient checkpointing runs a pass again in backward, when others may have come in between."""
-        if torch.compiler.is_compiling() or (moment := autograd_clock_of_recomputed_pass()) is None:
+        if torch.compiler.is_compiling():
             return self.latest
+        if (moment := autograd_clock_of_recomputed_pass()) is None:
+            return self.by_thread.get(threading.get_ident(), self.latest)
         return next((patches for began, patches in reversed(self.passes) if began <= moment), self.latest)
 
 
