@@ -31,6 +31,7 @@ data:  # with _target_, any other key goes to it
   root: null
   val_split: null  # the folder to validate on; null: val, or else test
   classes: null  # the first N classes, or a list of them
+  classes_are_indices: false  # true: numeric class names are the indices of the loaded head's outputs
   train_fraction: 1.0  # the share of each class to train on
   subset_seed: 0  # chooses that share; it is apart from `seed`, so that all seeds see the same images
   batch_size: 120  # images per optimiser step, over all devices
@@ -71,7 +72,7 @@ optim:  # any other key goes to the optimiser, such as optim.betas=[0.9,0.95]
   ema_decay: null
 
 trainer:
-  accelerator: auto  # gpu or cpu
+  accelerator: auto  # gpu, cpu, or mps on a Mac
   devices: null  # per node; null: 1, or as many as torchrun or srun started
   num_nodes: null
   strategy: auto  # or ddp
@@ -120,6 +121,6 @@ logger:  # NAME._target_ adds a Lightning logger; with _target_ itself, the othe
   _target_: null
   project: null  # null: WANDB_PROJECT, or vitmask
   entity: null
-  group: null  # null: the sweep, or for a single run its model and data
+  group: null  # null: WANDB_RUN_GROUP, the sweep, or for a single run its model and data
 
 callbacks: {}  # NAME._target_ is a Lightning callback, and NAME's other keys go to it

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 WNIDS = ["n01440764", "n02102040", "n03888257"]  # ImageNet's classes 0, 217 and 701
+DESCRIPTIONS = ["tench, Tinca tinca", "English springer", "parachute"]
 DEVKIT_IDS = {"n02102040": 1, "n03888257": 2, "n01440764": 3}
 
 
@@ -112,12 +113,11 @@ def shards(root):
     return root
 
 
-def parquet(root):
+def parquet(root, names=DESCRIPTIONS):
     import pyarrow
     import pyarrow.parquet
 
     (root / "data").mkdir(parents=True)
-    names = ["tench, Tinca tinca", "English springer", "parachute"]
     metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
     for split, title in (("train", "train"), ("val", "validation"), ("val", "test")):
         rows = [
@@ -129,7 +129,19 @@ def parquet(root):
     return root
 
 
-IN_PLACE = [folders, kaggle, official, half_extracted, shards]
+def tiny_imagenet(root):
+    for name, content, label in images("train"):
+        write(root / "train" / WNIDS[label] / "images" / name, content)
+        write(root / "train" / WNIDS[label] / f"{WNIDS[label]}_boxes.txt", b"")
+    for name, content, _ in images("val"):
+        write(root / "val" / "images" / name, content)
+        write(root / "test" / "images" / name, content)
+    rows = (f"{name}\t{WNIDS[label]}\t0\t32\t44\t62\n" for name, _, label in images("val"))
+    (root / "val" / "val_annotations.txt").write_text("".join(rows))
+    return root
+
+
+IN_PLACE = [folders, kaggle, official, half_extracted, shards, tiny_imagenet]
 
 
 def on(root):

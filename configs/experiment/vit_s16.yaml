@@ -4,6 +4,9 @@
 # Source: big_vision, configs/vit_s16_i1k.py (https://github.com/google-research/big_vision).
 # Published: 76.5% top-1. We have not reproduced that accuracy.
 # Deviations:
+# - The main one: the random crop is torchvision's, which draws the area uniformly. TensorFlow's draws the height
+#   uniformly, and so takes more small crops. With a linear head, https://github.com/EIFY/mup-vit measured 77.27%
+#   with torchvision's and 76.94% with TensorFlow's.
 # - It trains on the whole training set (112,603 steps); the source holds out 1%.
 # - RandAugment is timm's, whose list has no Cutout and whose shifts are relative to the image.
 # - Resizing is antialiased, and Adam's first moment is float32 and not bf16.

@@ -13,6 +13,10 @@ ORANGE = Image.new("RGB", (12, 7), (230, 120, 20))
 GREY = Image.new("L", (12, 7), 90)
 
 
+def grey_tiff(value, dtype):
+    return encoded(Image.fromarray(np.full((7, 12), value, dtype)), "TIFF")
+
+
 @pytest.mark.parametrize(
     ("content", "colour"),
     [
@@ -22,11 +26,20 @@ GREY = Image.new("L", (12, 7), 90)
         (encoded(GREY.convert("LA"), "PNG"), (90, 90, 90)),
         (encoded(ORANGE.quantize(), "PNG", transparency=b"\x80"), (230, 120, 20)),
         (encoded(Image.fromarray(np.full((7, 12), 90 * 257, np.uint16)), "PNG"), (90, 90, 90)),
+        (grey_tiff(90, np.int32), (90, 90, 90)),
+        (grey_tiff(90, np.uint16), (90, 90, 90)),
+        (grey_tiff(90 * 257, np.int32), (90, 90, 90)),
+        (grey_tiff(90 / 255, np.float32), (90, 90, 90)),
+        (grey_tiff(90, np.float32), (90, 90, 90)),
+        (encoded(ORANGE, "AVIF", quality=95), (230, 120, 20)),
         (encoded(ORANGE, "WEBP", lossless=True), (230, 120, 20)),
         (encoded(ORANGE, progressive=True, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fbroken"), (230, 120, 20)),
         (encoded(ORANGE) + b"trailing bytes", (230, 120, 20)),
     ],
-    ids=["grey", "CMYK", "alpha", "grey alpha", "palette", "16-bit", "WebP", "broken EXIF", "trailer"],
+    ids=[
+        *("grey", "CMYK", "alpha", "grey alpha", "palette", "16-bit", "8 bits in 32", "8 bits in 16"),
+        *("16 bits in 32", "floats to 1", "floats to 255", "AVIF", "WebP", "broken EXIF", "trailer"),
+    ],
 )
 def test_oddities_have_the_right_colours(content, colour):
     pixels = decode(content, 10**6)
@@ -45,8 +58,14 @@ def test_jpegs_decode_as_pillow_does_and_rotation_is_ignored(subsampling):
 
 @pytest.mark.parametrize(
     ("content", "reason"),
-    [(b"", "empty"), (b"<html>", "not an image"), (encoded(picture(0, (200, 200)))[:-900], "truncated")],
-    ids=["empty", "html", "cut"],
+    [
+        (b"", "empty"),
+        (b"<html>", "not an image"),
+        (encoded(picture(0, (200, 200)))[:-900], "truncated"),
+        (grey_tiff(-1024, np.int32), "neither 8 nor 16 bits"),
+        (grey_tiff(np.nan, np.float32), "neither 8 nor 16 bits"),
+    ],
+    ids=["empty", "html", "cut", "negative", "NaN"],
 )
 def test_unreadable_files_say_why(content, reason):
     with pytest.raises(UnreadableImageError, match=reason):

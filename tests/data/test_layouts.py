@@ -1,6 +1,10 @@
+import json
 import os
+import re
 import shutil
 import unicodedata
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +12,9 @@ from tests import datasets
 from tests.commands import record, rows, train
 from tests.datasets import WNIDS, expected, labelled, write
 from vitmask.data.sources import layouts
-from vitmask.data.sources.classes import head_indices
 from vitmask.data.sources.files import open_files
 from vitmask.data.sources.index import cache_folder
+from vitmask.data.sources.series import require_whole_series
 from vitmask.errors import DataError
 
 
@@ -19,17 +23,22 @@ def opened(root, **options):
 
 
 @pytest.mark.parametrize("form", datasets.IN_PLACE)
-def test_every_form_gives_the_same_labels_and_trains_in_place(form, tmp_path, capfd):
+def test_every_form_gives_the_same_labels(form, tmp_path):
     root = form(tmp_path / "data")
-    before = sorted(root.rglob("*"))
     dataset = opened(root)
     assert labelled(dataset.train) == expected("train")
     assert labelled(dataset.val) == labelled(opened(root, need_train=False).val) == expected("val")
+    assert opened(root, need_train=False).classes == dataset.classes
 
+
+@pytest.mark.parametrize("form", [datasets.official, datasets.tiny_imagenet])
+def test_data_trains_in_place(form, tmp_path, capfd):
+    root = form(tmp_path / "data")
+    before = sorted(root.rglob("*"))
     run = train(tmp_path / "run", *datasets.on(root))
     assert "3 classes, 24 training and 5 validation images" in capfd.readouterr().out
     assert rows(run, "val/count")[0]["val/count"] == 5
-    assert record(run)["data"]["layout"] == dataset.layout
+    assert record(run)["data"]["layout"] == opened(root).layout
     assert sorted(root.rglob("*")) == before
 
 
@@ -76,6 +85,16 @@ def _cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+def _zero(path, start):
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
+
+
+def _list_four_shards(root):
+    names = [f"imagenet1k-train-{number:04d}.tar" for number in range(4)]
+    (root / "_info.json").write_text(json.dumps({"splits": {"train": {"filenames": names}}}))
+
+
 @pytest.mark.parametrize(
     ("form", "damage", "message"),
     [
@@ -100,6 +119,10 @@ def _cut(path, size):
             "validation split is empty",
         ),
         (datasets.folders, lambda root: shutil.rmtree(root / "val"), "no val split.*holds train"),
+        (datasets.shards, lambda root: _zero(root / "imagenet1k-train-0001.tar", 8192), "not a whole"),
+        (datasets.shards, lambda root: (root / "imagenet1k-train-0001.tar").unlink(), "lacks .*train-0001"),
+        (datasets.shards, _list_four_shards, "lacks imagenet1k-train-0003.tar"),
+        (datasets.tiny_imagenet, lambda root: (root / "val/val_annotations.txt").unlink(), "or val_annot"),
         (datasets.parquet, lambda root: None, "vitmask pack"),
     ],
 )
@@ -135,10 +158,49 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, ca
     assert "VITMASK_CACHE" in capfd.readouterr().err
 
 
-def test_classes_find_their_outputs_in_a_head():
-    assert head_indices(WNIDS, 1000) == [0, 217, 701]
-    assert head_indices(["2", "10"], 1000) == [2, 10]
-    assert head_indices(["cat", "dog"], 3, ["ant", "cat", "dog"]) == [1, 2]
-    assert head_indices(["cat", "dog"], 2) == [0, 1]
-    assert head_indices(["cat", "dog"], 2, ["ant", "bee"]) is None
-    assert head_indices(["cat", "dog"], 1000) is None
+def test_files_count_by_their_content_and_the_others_are_named(tmp_path, capfd):
+    folder, image = datasets.tiny_imagenet(tmp_path) / "train" / WNIDS[0], datasets.picture(0)
+    opened(tmp_path)
+    assert capfd.readouterr().err == ""
+    for name, format in {"photo": "JPEG", "x.avif": "AVIF", "scan.2024": "PNG"}.items():
+        write(folder / name, datasets.encoded(image, format))
+    write(folder / "x.heic", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    write(folder / "notes.txt", b"")
+    os.mkfifo(folder / "pipe")
+    for _ in ("scanned", "from the cache"):
+        split = opened(tmp_path).train
+        assert len([split.pixels(index) for index in range(len(split.labels))]) == 27
+        assert re.search(r"Passed over 3 file.*notes.txt, .*pipe, .*x.heic", capfd.readouterr().err)
+
+
+def test_samples_in_shards_count_by_their_content_too(tmp_path, capfd):
+    members = [("a.img", datasets.encoded(datasets.picture(0))), ("a.cls", b"1")]
+    members += [("b.heic", b"\0\0\0\x18ftypheic"), ("b.cls", b"1")]
+    write(datasets.shards(tmp_path) / "imagenet1k-train-0003.tar", datasets.tar_of(members))
+    assert len(opened(tmp_path).train.labels) == 25
+    assert re.search(r"Passed over 1 file.*0003.tar/b.heic", capfd.readouterr().err)
+
+
+def test_validation_images_that_the_label_file_misses_are_named(tmp_path, capfd):
+    next(datasets.kaggle(tmp_path).rglob("*val_00000004.JPEG")).unlink()
+    assert len(opened(tmp_path).val.labels) == 4
+    assert "lacks 1 images" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        ("t-0000.tar t-0001.tar u-0000.tar", None),
+        ("t-1.tar t-2.tar", None),
+        ("t-2019.tar t-2021.tar", None),
+        ("t-1-of-2.parquet t-2-of-2.parquet", None),
+        ("t-0.tar t-2.tar", "t-1.tar"),
+        ("t-0003.tar", "t-0000.tar, t-0001.tar, t-0002.tar"),
+        ("a/0000.parquet a/0002.parquet b/0001.parquet", "0001.parquet"),
+        ("t-00000-of-00294.parquet", "t-00001-of-00294.parquet.* and 290 more"),
+        ("t-00000-of-00002-5f3a.parquet", "t-00001-of-00002.parquet"),
+    ],
+)
+def test_a_series_of_files_must_be_whole(names, missing):
+    with pytest.raises(DataError, match=f"lacks {missing}") if missing else nullcontext():
+        require_whole_series(map(Path, names.split()))

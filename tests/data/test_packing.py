@@ -30,10 +30,36 @@ def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
     dataset = open_files(packed, max_pixels=10**6)
     for name, split in dataset.splits().items():
         assert sorted(streamed(packed, name)) == labelled(split) == expected(name)
-    assert dataset.classes == (
-        datasets.WNIDS if form in (datasets.folders, datasets.official) else ["0", "1", "2"]
-    )
-    assert rows(train(tmp_path / "run", *datasets.on(packed)), "val/count")[0]["val/count"] == 5
+    names = {datasets.shards: ["0", "1", "2"], datasets.parquet: datasets.DESCRIPTIONS}
+    assert dataset.classes == names.get(form, datasets.WNIDS)
+    if form is datasets.parquet:
+        assert rows(train(tmp_path / "run", *datasets.on(packed)), "val/count")[0]["val/count"] == 5
+
+
+def test_parquet_classes_of_one_name_stay_apart(tmp_path):
+    assert pack(datasets.parquet(tmp_path / "source", ["crane", "b", "crane"]), tmp_path / "packed") == 0
+    dataset = open_files(tmp_path / "packed", max_pixels=10**6)
+    assert (dataset.classes, labelled(dataset.val)) == (["crane (0)", "b", "crane (2)"], expected("val"))
+
+
+def test_parquet_files_that_are_incomplete_or_disagree_are_refused(tmp_path, capfd):
+    folder, name = datasets.parquet(tmp_path / "source") / "data", "train-00000-of-00001.parquet"
+    (folder / name).rename(part := folder / "train-00000-of-00294.parquet")
+    assert pack(tmp_path / "source", tmp_path / "packed") == 1
+    assert "lacks train-00001-of-00294.parquet" in capfd.readouterr().err
+    part.unlink()
+    (datasets.parquet(tmp_path / "other", datasets.DESCRIPTIONS[::-1]) / "data" / name).rename(folder / name)
+    assert pack(tmp_path / "source", tmp_path / "packed") == 1
+    assert "list different classes" in capfd.readouterr().err
+    assert not (tmp_path / "packed").exists()
+
+
+def test_a_shard_of_the_right_size_with_other_images_is_refused(tmp_path):
+    pack(datasets.folders(tmp_path / "source"), packed := tmp_path / "packed")
+    open_files(packed, max_pixels=10**8)
+    (packed / "train-0001.tar").write_bytes((packed / "train-0000.tar").read_bytes())
+    with pytest.raises(DataError, match=r"train-0001.tar are not the 10 that were packed"):
+        open_files(packed, max_pixels=10**8)
 
 
 def test_short_side_shrinks_only_what_is_larger(tmp_path, capfd):

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from tests.commands import ROOT, checkpoint, record, rows, train
 from vitmask.cli.main import main
 from vitmask.errors import WeightsError
 from vitmask.models.build import build_model
-from vitmask.models.weights import read_weights
+from vitmask.models.head import choose_head
+from vitmask.models.state_dict import load_weights
+from vitmask.models.weights import Weights, read_weights
 from vitmask.settings import ModelSettings
 
 PHOTOGRAPHS = Path(os.environ.get("VITMASK_PHOTOGRAPHS", ROOT.parent / "shared" / "imagenet-sample"))
@@ -51,8 +54,9 @@ def test_a_hugging_face_vit_predicts_as_in_transformers(tmp_path, val_only):
     from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 50}
+    id2label = dict(enumerate(timm.data.ImageNetInfo().label_descriptions()))
     model = ViTForImageClassification(
-        ViTConfig(image_size=32, patch_size=8, num_labels=1000, initializer_range=0.2, **shape)
+        ViTConfig(image_size=32, patch_size=8, id2label=id2label, initializer_range=0.2, **shape)
     )
     for parameter in model.vit.embeddings.parameters():
         parameter /= 1e4  # so that a wrong norm epsilon shows
@@ -63,6 +67,71 @@ def test_a_hugging_face_vit_predicts_as_in_transformers(tmp_path, val_only):
     processor.save_pretrained(tmp_path / "hf")
     found = evaluate(tmp_path / "out", tmp_path / "hf", "data=imagenet", f"data.root={val_only}")
     assert_predicts_as(found, val_only, lambda image: model(**processor(image, return_tensors="pt")).logits)
+
+
+def small_vit(kind, **config):
+    import transformers
+
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 50}
+    return getattr(transformers, kind)(transformers.ViTConfig(image_size=32, patch_size=8, **shape, **config))
+
+
+@torch.no_grad()
+def test_a_hugging_face_head_goes_by_its_own_class_names(tmp_path):
+    model = small_vit("ViTForImageClassification", id2label={0: "dog", 1: "cat", 2: "bird"})
+    model.classifier.bias[0] = 99
+    model.save_pretrained(tmp_path / "hf")
+    pets = datasets.folders(tmp_path / "pets", ["Dog", "bird", "cat"])
+    found = evaluate(tmp_path / "out", tmp_path / "hf", "data=folder", f"data.root={pets}")
+    assert [(row["label"], row["prediction"]) for row in found] == [("0", "0")] * 3 + [("1", "0")] * 2
+    weights = read_weights(str(tmp_path / "hf"))
+    assert choose_head(ModelSettings.parse({}), ["audi", "bmw", "fiat"], weights, training=True).is_new
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_headless_hugging_face_vit_gives_its_features(bare, tmp_path):
+    (theirs := small_vit("ViTModel").eval()).save_pretrained(tmp_path)
+    design = ModelSettings.parse(read_weights(str(tmp_path)).design)
+    torch.save(theirs.state_dict(), tmp_path / "bare.pt")
+    weights = read_weights(str(tmp_path / "bare.pt" if bare else tmp_path))
+    assert choose_head(design, ["a", "b"], weights, training=True).is_new
+    (note,) = load_weights(ours := build_model(design, 2).eval(), weights, new_head=True)
+    assert "pooler.dense.weight" in note
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(ours.forward_features(images), theirs(images).last_hidden_state)
+
+
+@pytest.mark.parametrize("prefix", ["model._orig_mod.", "_orig_mod.model.", "model.module.model.", ""])
+def test_wrappers_in_any_order_are_taken_off(prefix, tmp_path):
+    saved, loaded = (build_model(ModelSettings.parse({"depth": 1}), 10) for _ in range(2))
+    state = {prefix + key.replace(".0.", ".0._orig_mod."): value for key, value in saved.state_dict().items()}
+    torch.save({"state_dict": state}, tmp_path / "w.ckpt")
+    for model in (torch.nn.ModuleDict({"model": loaded}), loaded):
+        load_weights(model, read_weights(str(tmp_path / "w.ckpt")))
+        torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_what_the_hub_cache_holds_loads_offline(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def cached(repository, state):
+        folder, commit = tmp_path / f"models--{repository.replace('/', '--')}", "a" * 40
+        datasets.write(folder / "refs" / "main", commit.encode())
+        (snapshot := folder / "snapshots" / commit).mkdir(parents=True)
+        torch.save(state, snapshot / "pytorch_model.bin")
+        return snapshot
+
+    model = small_vit("ViTForImageClassification")
+    (cached("owner/vit", model.state_dict()) / "config.json").write_text(json.dumps(model.config.to_dict()))
+    assert torch.equal(read_weights("owner/vit").state["head.weight"], model.classifier.weight)
+    assert "preprocessor_config.json of owner/vit is not in the cache" in capfd.readouterr().err
+    cached("timm/deit_tiny_patch16_224.fb_in1k", {"head.bias": torch.zeros(1000)})
+    weights = read_weights("deit_tiny_patch16_224.fb_in1k")
+    assert (weights.design["name"], weights.preprocessing["crop_pct"]) == ("deit_tiny_patch16_224", 0.9)
+    with pytest.raises(WeightsError, match="your connection"):
+        read_weights("owner/other")
 
 
 @torch.no_grad()
@@ -154,9 +223,6 @@ def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
 
 
 def test_square_weights_give_the_same_logits_on_native_input(tmp_path):
-    from vitmask.models.state_dict import load_weights
-    from vitmask.models.weights import Weights
-
     settings = ModelSettings.parse(dict(name="vit_tiny_patch16_224", **TINY))
     square, native = build_model(settings, 5), build_model(settings, 5, native=True)
     load_weights(native, Weights("square", square.state_dict()))

@@ -21,7 +21,7 @@ from vitmask.data.sources import layouts
 from vitmask.data.sources.dataset import UnreadableImageError
 from vitmask.data.sources.decoding import decode
 from vitmask.data.sources.files import FileSplit, open_files
-from vitmask.data.sources.manifest import INCOMPLETE, write_manifest
+from vitmask.data.sources.manifest import INCOMPLETE, Contents, contents_of, write_manifest
 from vitmask.data.sources.parquet import parquet_classes, parquet_rows, parquet_splits
 from vitmask.data.sources.scanning import visible_entries
 from vitmask.distributed.signals import exit_with_parent, stop_signals_blocked
@@ -30,6 +30,7 @@ from vitmask.locking import LockHeldError, lock
 from vitmask.terminal import progress, say, some_of, warn
 
 Samples = Callable[[], Iterator[tuple[str, bytes, int]]]  # name, content, label
+Written = tuple[Contents, list[str]]  # what a shard holds, and the names of its unreadable images
 _SHARD_NAME = re.compile(r"(train|validation)-\d{4,}\.tar")
 _PREFIXES = {"train": "train", "val": "validation"}
 _QUALITY = 90
@@ -61,13 +62,14 @@ def pack(
         results = _write_all(
             shards, workers, partial(_write_shard, short_side=short_side, max_pixels=max_pixels)
         )
-        write_manifest(target, classes, [shard.path for shard in shards], short_side)
+        contents = {shard.path: held for shard, (held, _) in zip(shards, results, strict=True)}
+        write_manifest(target, classes, contents, short_side)
     if unreadable := sorted(name for _, names in results for name in names):
         warn(
             f"{len(unreadable):,} images cannot be read, and went in as they are: {some_of(unreadable, 20)}."
         )
     megabytes = sum(shard.path.stat().st_size for shard in shards) / 1e6
-    images = sum(count for count, _ in results)
+    images = sum(held["images"] for held in contents.values())
     say(f"Packed {images:,} images into {len(shards):,} shards ({megabytes:,.1f} MB).")
     say(f"Train on them with data=imagenet data.root={target}")
 
@@ -122,22 +124,19 @@ def _marked_incomplete(target: Path) -> Iterator[None]:
         marker.unlink()
 
 
-def _write_all(
-    shards: list[_Shard], workers: int, write: Callable[[int], tuple[int, list[str]]]
-) -> list[tuple[int, list[str]]]:
+def _write_all(shards: list[_Shard], workers: int, write: Callable[[int], Written]) -> list[Written]:
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(min(workers, len(shards)), context, _start_worker, (os.getpid(), shards))
-    results = []
     try:
         with stop_signals_blocked():
             futures = [pool.submit(write, number) for number in range(len(shards))]
         with progress("Packing shards", len(shards)) as update:
-            for future in as_completed(futures):
-                results.append(future.result())
-                update(len(results))
+            for done, future in enumerate(as_completed(futures), start=1):
+                future.result()  # raises at the first failure
+                update(done)
     finally:
         pool.shutdown(cancel_futures=True)
-    return results
+    return [future.result() for future in futures]
 
 
 def _start_worker(parent: int, shards: list[_Shard]) -> None:
@@ -145,8 +144,8 @@ def _start_worker(parent: int, shards: list[_Shard]) -> None:
     _shards[:] = shards
 
 
-def _write_shard(number: int, short_side: int | None, max_pixels: int) -> tuple[int, list[str]]:
-    shard, count, unreadable = _shards[number], 0, []
+def _write_shard(number: int, short_side: int | None, max_pixels: int) -> Written:
+    shard, images, unreadable = _shards[number], list[tuple[str, int, int]](), []
     with atomic_write(shard.path) as file, tarfile.open(fileobj=file, mode="w") as archive:
         for name, content, label in shard.samples():
             try:
@@ -154,13 +153,13 @@ def _write_shard(number: int, short_side: int | None, max_pixels: int) -> tuple[
             except UnreadableImageError:
                 unreadable.append(name)
             # WebDataset splits a name at its first dot, and needs each key once.
-            key = f"{number:04d}{count:06d}_{re.sub('[^A-Za-z0-9_-]', '_', Path(name).stem)[:80]}"
+            key = f"{number:04d}{len(images):06d}_{re.sub('[^A-Za-z0-9_-]', '_', Path(name).stem)[:80]}"
             for extension, data in (("jpg", content), ("cls", str(label).encode())):
                 member = tarfile.TarInfo(f"{key}.{extension}")
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
-            count += 1
-    return count, unreadable
+            images.append((f"{key}.jpg", len(content), label))
+    return contents_of(images), unreadable
 
 
 def _shrunk(content: bytes, short_side: int, max_pixels: int) -> bytes:

@@ -1,6 +1,7 @@
-"""Hugging Face's ViTForImageClassification, in timm's terms."""
+"""Hugging Face's ViTModel and ViTForImageClassification, in timm's terms."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,8 +24,26 @@ _RENAMES = [
     (r"^layernorm\.", "norm."),
     (r"^classifier\.", "head."),
 ]
+_UNUSED = re.compile(r"(vit\.)?(pooler\.|embeddings\.mask_token)")
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+
+
+def is_vit(state: dict[str, Tensor]) -> bool:
+    return any(key.removeprefix("vit.").startswith("embeddings.patch_embeddings.") for key in state)
+
+
+def split_off_unused(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """Without the parts that their own classifier leaves out too, and the names of those."""
+    unused = [key for key in state if _UNUSED.match(key)]
+    return {key: tensor for key, tensor in state.items() if key not in unused}, unused
+
+
+def class_names(id2label: Mapping[Any, Any] | None) -> list[str] | None:
+    """None for the placeholders LABEL_0, LABEL_1 and so on."""
+    by_index = {str(index): str(name) for index, name in (id2label or {}).items()}
+    names = [by_index.get(str(index), f"LABEL_{index}") for index in range(len(by_index))]
+    return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
 def to_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:

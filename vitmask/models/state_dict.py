@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vitmask.attention.parameters import BACKEND, is_in_backend
 from vitmask.errors import WeightsError
-from vitmask.models.weights import CLASSIFIER, Weights
+from vitmask.models.weights import CLASSIFIER, Weights, unwrapped
 from vitmask.settings import backend_title
 from vitmask.terminal import some_of
 
@@ -23,7 +23,10 @@ def attention_heads(model: nn.Module) -> int | None:
 
 def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) -> list[str]:
     """Returns a note on each thing that was adapted. With `new_head`, the model keeps its classifier."""
-    own, state, notes = model.state_dict(), dict(weights.state), []
+    # A model of the user's may itself keep everything under `model.`, which the weights' keys have lost.
+    keys = dict(zip(unwrapped(tensors := model.state_dict()), tensors, strict=True))
+    own, state = {name: tensors[key] for name, key in keys.items()}, dict(weights.state)
+    notes = [f"without {some_of(weights.unused)}, which no classifier uses"] if weights.unused else []
     if new_head:
         state = {key: tensor for key, tensor in state.items() if not CLASSIFIER.fullmatch(key)}
         state |= {key: tensor for key, tensor in own.items() if CLASSIFIER.fullmatch(key)}
@@ -73,7 +76,7 @@ def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) 
         raise WeightsError(
             "\n".join([f"The weights in {weights.source} do not fit the model:", *lines, remedy])
         )
-    model.load_state_dict(state)
+    model.load_state_dict({keys[name]: tensor for name, tensor in state.items()})
     return notes
 
 

@@ -1,25 +1,25 @@
-"""Find weights and read what comes with them. Nothing here runs pickled code."""
+"""Read weights, and what comes with them. Nothing here runs pickled code."""
 
 import argparse
-import json
 import pickle
 import re
-from dataclasses import dataclass, field
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import timm
 import torch
 from torch import Tensor
 
 from vitmask.errors import WeightsError
 from vitmask.models import hugging_face
+from vitmask.models.hub import find_weights
 
 CHECKPOINT_FORMAT = 1
 CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tar", ".npz")
+_INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREPROCESSING = ("mean", "std", "interpolation", "crop_pct")
 
 
@@ -36,6 +36,7 @@ class Weights:
     classes: list[str] | None = None  # one name for each of the classifier's outputs
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
     attention: dict[str, Any] | None = None  # the settings of the backend that they were trained with
+    unused: list[str] = field(default_factory=list)  # keys of the source that no classifier has a use for
 
     @property
     def outputs(self) -> int | None:
@@ -46,26 +47,44 @@ class Weights:
 
 def read_weights(source: str, *, use_ema: bool = False) -> Weights:
     """`source` is a file, a folder, a run directory, a Hub id or a timm name with its tag."""
-    file, documents = _local(Path(source)) if Path(source).exists() else _from_hub(source)
+    file, documents = find_weights(source)
     content = read_tensors(file)
     if "vitmask" in content:
         return from_checkpoint(content, source, use_ema=use_ema)
     state = _state_in(content, source, use_ema)
     config = documents.get("config.json", {})
-    if "model_type" in config or any(key.startswith("vit.") for key in state):
-        design, required = hugging_face.design(config, source)
-        preprocessing = hugging_face.preprocessing(documents.get("preprocessor_config.json", {}))
-        heads = config.get("num_attention_heads")
-        return Weights(
-            source, hugging_face.to_timm(state), design, required, heads, preprocessing, hugging_face=True
+    if "model_type" in config or hugging_face.is_vit(state):
+        state, unused = hugging_face.split_off_unused(state)
+        weights = Weights(
+            source,
+            hugging_face.to_timm(state),
+            *hugging_face.design(config, source),
+            heads=config.get("num_attention_heads"),
+            preprocessing=hugging_face.preprocessing(documents.get("preprocessor_config.json", {})),
+            hugging_face=True,
+            unused=unused,
         )
+        return _with_classes(weights, hugging_face.class_names(config.get("id2label")))
     if "architecture" not in config:
         return Weights(source, state)
     stated = config.get("pretrained_cfg", config)
     design = {"name": config["architecture"], **config.get("model_args", {})}
     preprocessing = {key: stated[key] for key in _PREPROCESSING if key in stated}
     preprocessing["squash"] = stated.get("crop_mode") == "squash"
-    return Weights(source, state, design, preprocessing=preprocessing, classes=config.get("label_names"))
+    names = config.get("label_names") or config.get("labels")  # the second is timm's earlier key
+    names = hugging_face.class_names(names) if isinstance(names, dict) else names
+    return _with_classes(Weights(source, state, design, preprocessing=preprocessing), names)
+
+
+def _with_classes(weights: Weights, names: list[str] | None) -> Weights:
+    if not names or weights.outputs is None:
+        return weights
+    if len(names) != weights.outputs:
+        raise WeightsError(
+            f"The config.json of {weights.source} names {len(names):,} classes, and its classifier has "
+            f"{weights.outputs:,} outputs. Correct the names, or remove them."
+        )
+    return replace(weights, classes=list(map(str, names)))
 
 
 def from_checkpoint(checkpoint: dict[str, Any], source: str, *, use_ema: bool = False) -> Weights:
@@ -93,6 +112,7 @@ def read_tensors(file: Path) -> dict[str, Any]:
     try:
         if file.suffix == ".safetensors":
             return dict(safetensors.torch.load_file(file))
+        _require_checksums(file)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's train script saves one
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -109,6 +129,14 @@ def read_tensors(file: Path) -> dict[str, Any]:
     return content
 
 
+def _require_checksums(file: Path) -> None:
+    """torch.load ignores those of the zip. torch.save can be told to write none."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(member.CRC for member in archive.infolist()) and (name := archive.testzip()):
+                raise ValueError(f"the checksum of {name} is wrong")
+
+
 def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, Tensor]:
     keys = ("state_dict_ema", "model_ema") if use_ema else ("state_dict", "model")
     state = next(
@@ -118,63 +146,12 @@ def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, 
         raise WeightsError(f"{source} has no averaged weights. Leave out model.use_ema.")
     if not state or not all(isinstance(value, Tensor) for value in state.values()):
         raise WeightsError(f"Found no weights in {source}. Save them at the top level or under `state_dict`.")
-    for wrapper in ("module.", "_orig_mod.", "model."):  # DDP, torch.compile and Lightning modules
-        if all(key.startswith(wrapper) for key in state):
-            state = {key.removeprefix(wrapper): value for key, value in state.items()}
-    return state
+    return dict(zip(unwrapped(state), state.values(), strict=True))
 
 
-def _local(path: Path) -> tuple[Path, dict[str, Any]]:
-    if path.is_dir():
-        files = [path / name for name in (*_WEIGHT_FILES, "checkpoints/last.ckpt") if (path / name).is_file()]
-        if not files:
-            raise WeightsError(
-                f"{path} has no {', '.join(_WEIGHT_FILES)} or checkpoints/last.ckpt. Name the file."
-            )
-        path = files[0]
-    # Only Hub-style names vouch that the JSON beside a file is about that file.
-    beside = ("config.json", "preprocessor_config.json") if path.name in _WEIGHT_FILES else ()
-    return path, {name: _json(path.with_name(name)) for name in beside if path.with_name(name).is_file()}
-
-
-def _from_hub(source: str) -> tuple[Path, dict[str, Any]]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    repository, _, revision = source.removeprefix("hf-hub:").removeprefix("hf_hub:").partition("@")
-    if timm.is_model(repository) and "." in repository:
-        repository = f"timm/{repository}"
-    if repository.count("/") != 1 or repository.startswith(("/", ".", "~")) or repository.endswith(_SUFFIXES):
-        raise WeightsError(
-            f"There is no file {source}. model.weights is a path, or a Hub id such as owner/name."
-        )
-
-    def fetch(name: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision or None))
-        except Exception as error:
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                return None
-            raise WeightsError(
-                f"{source} is not a local path, and the Hugging Face Hub did not give its {name} "
-                f"({type(error).__name__}). Check the name and your connection, or give a local path."
-            ) from error
-
-    documents = {"config.json": _json(file)} if (file := fetch("config.json")) else {}
-    if "model_type" in documents.get("config.json", {}):
-        hugging_face.design(documents["config.json"], source)  # refuse before the large download
-        documents |= (
-            {"preprocessor_config.json": _json(file)} if (file := fetch("preprocessor_config.json")) else {}
-        )
-    if (file := next(filter(None, map(fetch, _WEIGHT_FILES)), None)) is None:
-        raise WeightsError(
-            f"{source} has no {' or '.join(_WEIGHT_FILES)}. Download its weights and give the path."
-        )
-    return file, documents
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise WeightsError(f"{path} is not valid JSON ({error}). Copy it again.") from None
+def unwrapped(keys: Iterable[str]) -> list[str]:
+    """Without what torch.compile and checkpointing add anywhere, and DDP or a Lightning module in front."""
+    names = [_INNER_WRAPPERS.sub("", key) for key in keys]
+    while names and any(all(name.startswith(outer) for name in names) for outer in ("module.", "model.")):
+        names = [name.partition(".")[2] for name in names]
+    return names

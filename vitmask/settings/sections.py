@@ -68,6 +68,7 @@ class DataSettings(OpenSection):
     root: Folder | None
     val_split: str | None
     classes: PositiveInt | Annotated[list[StrictInt | str], Field(min_length=1)] | None
+    classes_are_indices: bool
     train_fraction: PositiveShare
     subset_seed: Seed
     batch_size: PositiveInt

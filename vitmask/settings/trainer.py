@@ -70,7 +70,7 @@ TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds
 class TrainerSettings(OpenSection):
     section = "trainer"
 
-    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
     devices: PositiveInt | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None
     num_nodes: PositiveInt | None
     strategy: Annotated[str, BeforeValidator(_require_ddp)]

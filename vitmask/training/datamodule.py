@@ -23,6 +23,8 @@ from vitmask.distributed.cores import usable_cores
 from vitmask.distributed.devices import require_even_split
 from vitmask.errors import DataError
 from vitmask.models.build import stated_input
+from vitmask.models.head import index_hint
+from vitmask.models.hugging_face import class_names
 from vitmask.settings import AugmentSettings, DataSettings
 from vitmask.settings.keys import DEFAULTS
 from vitmask.terminal import some_of, warn
@@ -158,8 +160,16 @@ class ImageDataModule(LightningDataModule):
                 "outputs. Build it with num_classes=data.num_classes."
             )
         preprocessing = choose_preprocessing(self.settings, self.dataset, stated_input(model), {})
-        indices = head_indices(self.classes, outputs) or range(self.num_classes)
-        self.use(Transform(preprocessing, self.augment, None), indices)
+        names = class_names(getattr(getattr(model, "config", None), "id2label", None))
+        names = names or getattr(model, "pretrained_cfg", {}).get("label_names")
+        names = list(names) if names and len(names) == outputs else None
+        indices = head_indices(self.classes, outputs, names, indexed_heads=self.dataset.indexed_heads)
+        if indices is None:
+            warn(
+                f"The model's {outputs:,} outputs are not known to stand for {some_of(self.classes, 3)}, so "
+                f"these take the first {self.num_classes:,}.{index_hint(self.classes, outputs)}"
+            )
+        self.use(Transform(preprocessing, self.augment, None), indices or range(self.num_classes))
 
 
 def warn_unreadable(unreadable: dict[str, str]) -> None:

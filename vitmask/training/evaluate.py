@@ -73,14 +73,14 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
 def _predict(
     module: ViTClassifier, data: ImageDataModule, ranks: Ranks
 ) -> tuple[list[float], list[Prediction]]:
-    sums = torch.zeros(4, dtype=torch.float64, device=ranks.device)
+    sums = torch.zeros(4, dtype=torch.float64)  # on the host, since MPS has no float64
     predictions: list[Prediction] = []
     with progress("Scoring", len(data.validation), shown=ranks.is_main) as update:
         for number, batch in enumerate(data.val_dataloader()):
             images, labels = data.on_device(data.on_before_batch_transfer(batch, 0))
             with autocast_to(ranks.device, ranks.hardware.dtype):
                 logits = module(images)
-            sums += score_sums(logits, labels)
+            sums += score_sums(logits, labels).cpu()
             columns = (column.tolist() for column in (labels, logits.argmax(1), logits.softmax(1).amax(1)))
             # A filler has no index, and so gives no row.
             predictions += zip(data.validation.indices(number), *columns, strict=False)

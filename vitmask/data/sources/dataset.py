@@ -1,5 +1,6 @@
 """What the rest of vitmask knows about a data set, whatever its form on disk."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,6 +48,9 @@ class Dataset:
     train: Split | None  # None when it was opened for evaluation
     val: Split
     prepared: bool = False  # its images are floats, which its own transforms have made fit for the model
+    indexed_heads: Container[
+        int
+    ] = ()  # the sizes of head whose outputs its numeric class names are sure to be
 
     def splits(self) -> dict[str, Split]:
         return {"val": self.val} if self.train is None else {"train": self.train, "val": self.val}

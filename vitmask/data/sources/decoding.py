@@ -1,8 +1,10 @@
 """File contents to RGB pixels. As in ImageNet's usual readers, EXIF rotation and alpha are ignored."""
 
 import io
+import re
 import warnings
 from contextlib import suppress
+from typing import IO
 
 import numpy as np
 import simplejpeg
@@ -10,12 +12,21 @@ from PIL import Image, UnidentifiedImageError
 
 from vitmask.data.sources.dataset import UnreadableImageError
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"}
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+_EXTENSION = re.compile(r"jpe?g|jpe|jfif|png|webp|avif|bmp|gif|tiff?|p[pg]m|jp2")
 
 
 def is_image_name(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in EXTENSIONS
+    return bool(_EXTENSION.fullmatch(name.rpartition(".")[2].lower()))
+
+
+def holds_image(file: IO[bytes]) -> bool:
+    """Whether it starts as an image that `decode` reads. Only the header is read."""
+    try:
+        _open(file)
+    except Exception:  # Pillow's decoders raise many kinds
+        return False
+    return True
 
 
 def decode(content: bytes, max_pixels: int) -> np.ndarray:
@@ -32,23 +43,38 @@ def decode(content: bytes, max_pixels: int) -> np.ndarray:
     except UnreadableImageError:
         raise
     except UnidentifiedImageError:
-        raise UnreadableImageError("it is not an image" if content else "the file is empty") from None
+        reason = "it is not an image in a format that vitmask reads" if content else "the file is empty"
+        raise UnreadableImageError(reason) from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise UnreadableImageError(str(error)) from None
 
 
+def to_rgb(image: Image.Image) -> np.ndarray:
+    """(H, W, 3) uint8. Pillow's own conversion would clip deep greys to white, and turn floats black."""
+    if not image.mode.startswith(("I", "F")):
+        with warnings.catch_warnings(action="ignore"):  # about palette transparency
+            return np.array(image.convert("RGB"))
+    grey = np.asarray(image)
+    low, high = grey.min(), grey.max()
+    if not 0 <= low <= high <= 65535:
+        raise UnreadableImageError(f"its values, {low:g} to {high:g}, fit neither 8 nor 16 bits")
+    scaled = grey // 256 if high > 255 else (grey * (255 if image.mode == "F" and high <= 1 else 1)).round()
+    return scaled.astype(np.uint8)[:, :, None].repeat(3, axis=2)
+
+
 def _decode_with_pillow(content: bytes, max_pixels: int) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):  # about broken EXIF and palette transparency
-        pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # ours applies instead
-        try:
-            image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        finally:
-            Image.MAX_IMAGE_PIXELS = pillow_limit
-        _require_within(max_pixels, image.height, image.width)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
-            return grey[:, :, None].repeat(3, axis=2)
-        return np.array(image.convert("RGB"))
+    image = _open(io.BytesIO(content))
+    _require_within(max_pixels, image.height, image.width)
+    return to_rgb(image)
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # ours applies instead
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about broken EXIF
+            return Image.open(file, formats=_FORMATS)
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
 def _require_within(max_pixels: int, height: int, width: int) -> None:

@@ -9,17 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from vitmask.data.sources import layouts
-from vitmask.data.sources.classes import in_label_order
+from vitmask.data.sources.classes import IMAGENET_OUTPUTS, are_indices, in_label_order
 from vitmask.data.sources.dataset import Dataset, UnreadableImageError, spread
 from vitmask.data.sources.decoding import decode
 from vitmask.data.sources.index import Index
-from vitmask.data.sources.label_files import DEVKIT, SOLUTION, find_labels
+from vitmask.data.sources.label_files import ANNOTATIONS, DEVKIT, SOLUTION, find_labels
 from vitmask.data.sources.layouts import Location
 from vitmask.data.sources.manifest import read_manifest
+from vitmask.data.sources.series import require_listed_shards, require_whole_series
 from vitmask.errors import DataError
 from vitmask.terminal import some_of, warn
 
 _MAX_CLASS_INDEX = 1_000_000
+_NO_CLASS_FOLDER = "images"  # as in Tiny ImageNet's val and test
 
 
 @dataclass(frozen=True)
@@ -106,25 +108,52 @@ def open_files(
 
     layout = " and ".join(dict.fromkeys(split.location.layout for split in (train, val) if split)) + remark
     layout += f", validation labels from {val.label_file.name}" if val.label_file else ""
-    return Dataset(str(root), layout, classes, labelled(train) if train else None, labelled(val))
+    splits = labelled(train) if train else None, labelled(val)
+    return Dataset(str(root), layout, classes, *splits, indexed_heads=_indexed_heads(classes, train or val))
 
 
-def _scan(root: Path, location: Location, title: str) -> _Scanned:
+def _indexed_heads(classes: list[str], split: _Scanned) -> set[int]:
+    """A shard's .cls is an index, but perhaps into a subset's own list. Wide gaps show that it is not."""
+    if split.location.layout != layouts.SHARDS or not are_indices(classes):
+        return set()
+    is_sparse = len(classes) > max(100, 2 * len(split.classes))
+    return {len(classes), IMAGENET_OUTPUTS} if is_sparse else {len(classes)}
+
+
+def _index_of(root: Path, location: Location, title: str) -> Index:
+    if location.layout == layouts.SHARDS and not read_manifest(root):
+        require_listed_shards(location.sources)
+        require_whole_series(location.sources)
     index = location.index()
+    if more := index.passed_over:
+        more -= len(index.first_passed_over)
+        warn(
+            f"Passed over {index.passed_over:,} file(s) in {location.base} that are not images in a format "
+            f"that vitmask reads: {', '.join(index.first_passed_over)}{f' and {more:,} more' * bool(more)}. "
+            "Convert any photographs among them to JPEG or PNG."
+        )
     if not len(index.records):
         raise DataError(
             f"The {title} split is empty: there are no images in {location.base}. Check data.root."
         )
+    return index
+
+
+def _scan(root: Path, location: Location, title: str) -> _Scanned:
+    index = _index_of(root, location, title)
     labels = index.records["label"]
     if location.layout == layouts.SHARDS and (manifest := read_manifest(root)):
         return _Scanned(location, index, [manifest["classes"][int(name)] for name in index.classes], labels)
-    if "" not in index.classes:
+    is_flat = index.classes == [_NO_CLASS_FOLDER]
+    no_class = _NO_CLASS_FOLDER if is_flat or (location.base / ANNOTATIONS).is_file() else ""
+    unlabelled = [label for label, name in enumerate(index.classes) if name in ("", no_class)]
+    if not unlabelled:
         return _Scanned(location, index, index.classes, labels)
 
-    loose = {i: index.name(i) for i in np.flatnonzero(labels == index.classes.index("")).tolist()}
+    loose = {i: index.name(i) for i in np.flatnonzero(np.isin(labels, unlabelled)).tolist()}
     found = find_labels(layouts.label_folders(root, location)) if title == "validation" else None
     if found is None:
-        files = f", or put {SOLUTION} (Kaggle) or {DEVKIT}.tar.gz (official) in {root}"
+        files = f", or put {SOLUTION} (Kaggle), {DEVKIT}.tar.gz (official) or {ANNOTATIONS} in {root}"
         raise DataError(
             f"{len(loose):,} {title} images in {location.base} have no label, because they are in no class "
             f"folder ({some_of(loose.values(), 2)}). Sort them into class folders"
@@ -135,6 +164,8 @@ def _scan(root: Path, location: Location, title: str) -> _Scanned:
         raise DataError(
             f"{label_file} has no label for {some_of(unlisted)}. Add their rows, or remove the images."
         )
+    if absent := sorted(class_of.keys() - {Path(index.name(i)).stem for i in range(len(labels))}):
+        warn(f"{location.base} lacks {len(absent):,} images that {label_file} lists: {some_of(absent, 3)}.")
     names = [
         class_of[Path(loose[i]).stem] if i in loose else index.classes[label]
         for i, label in enumerate(labels)
@@ -156,7 +187,8 @@ def _classes(root: Path, train_location: Location | None, train: _Scanned | None
         return [str(label) for label in range(highest + 1)]
     if train_location is not None:
         return in_label_order(train_location.class_folders() or train_location.index().classes)
-    return in_label_order([*val.classes, *(val.location.class_folders() or ())])
+    folders = set(val.location.class_folders() or ()) - {_NO_CLASS_FOLDER}
+    return in_label_order([*val.classes, *folders])
 
 
 def _require_known(val: _Scanned, classes: list[str]) -> None:

@@ -20,7 +20,8 @@ from vitmask.atomic import atomic_write
 from vitmask.locking import lock
 from vitmask.terminal import warn
 
-_VERSION = 1
+_VERSION = 2
+_NAMES_KEPT = 5  # of the files that are passed over
 _RECORD = np.dtype(
     [("name_end", "<i8"), ("label", "<i4"), ("archive", "<i4"), ("offset", "<i8"), ("size", "<u4")]
 )
@@ -32,6 +33,8 @@ class Index:
     archives: list[str]
     records: np.ndarray
     names: np.ndarray
+    passed_over: int  # the files that are not images
+    first_passed_over: list[str]
 
     def name(self, index: int) -> str:
         ends = self.records["name_end"]
@@ -45,6 +48,8 @@ class IndexBuilder:
         self._archives: dict[str, int] = {}
         self._names = bytearray()
         self._numbers = array("q")
+        self._passed_over = 0
+        self._first_passed_over: list[str] = []
 
     def watch(self, path: str | Path) -> None:
         """Call before reading a folder or archive: the index is stale once it changes."""
@@ -58,10 +63,19 @@ class IndexBuilder:
         container = -1 if archive is None else self._archives.setdefault(archive, len(self._archives))
         self._numbers.extend((len(self._names), label, container, offset, size))
 
+    def pass_over(self, name: str) -> None:
+        self._passed_over += 1
+        if self._passed_over <= _NAMES_KEPT:
+            self._first_passed_over.append(name)
+
     def finish(self) -> Index:
         columns = np.frombuffer(self._numbers, np.int64).reshape(-1, len(_RECORD.descr)).T
         records = np.rec.fromarrays(list(columns), dtype=_RECORD).view(_RECORD, np.ndarray)
-        return Index(list(self._classes), list(self._archives), records, np.frombuffer(self._names, np.uint8))
+        names, passed_over = (
+            np.frombuffer(self._names, np.uint8),
+            (self._passed_over, self._first_passed_over),
+        )
+        return Index(list(self._classes), list(self._archives), records, names, *passed_over)
 
 
 def cache_folder() -> Path:
@@ -109,6 +123,7 @@ def _stamp(path: str | Path) -> list[int] | None:
 def _save(path: Path, index: Index, stamps: dict[str, Any]) -> None:
     header = {"version": _VERSION, "classes": index.classes, "archives": index.archives, "stamps": stamps}
     header |= {"count": len(index.records), "name_bytes": len(index.names)}
+    header["passed_over"] = index.passed_over, index.first_passed_over
     with atomic_write(path) as file:
         file.write(json.dumps(header).encode() + b"\n")
         file.write(index.records.data)
@@ -123,7 +138,6 @@ def _load(path: Path) -> Index | None:
         content = np.asarray(np.memmap(file, np.uint8, "r"))[len(line) :]
         boundary = header["count"] * _RECORD.itemsize
         if header["version"] == _VERSION and fresh and len(content) == boundary + header["name_bytes"]:
-            return Index(
-                header["classes"], header["archives"], content[:boundary].view(_RECORD), content[boundary:]
-            )
+            records, names = content[:boundary].view(_RECORD), content[boundary:]
+            return Index(header["classes"], header["archives"], records, names, *header["passed_over"])
     return None

@@ -1,4 +1,4 @@
-"""The files that label a flat validation folder: Kaggle's solution file and the official devkit."""
+"""The files that label a flat validation folder: Kaggle's, the official devkit and Tiny ImageNet's."""
 
 import codecs
 import csv
@@ -9,26 +9,28 @@ from pathlib import Path
 
 from vitmask.errors import DataError
 
-SOLUTION, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12"
+SOLUTION, DEVKIT, ANNOTATIONS = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12", "val_annotations.txt"
 _META, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
 
 
 def find_labels(folders: list[Path]) -> tuple[Path, dict[str, str]] | None:
     """The first label file in these folders, and the class it gives each image's name without extension."""
     for folder in folders:
-        if (folder / SOLUTION).is_file():
-            return folder / SOLUTION, read_solution(folder / SOLUTION)
+        for table in (folder / SOLUTION, folder / ANNOTATIONS):
+            if table.is_file():
+                return table, read_table(table)
         for devkit in (folder / f"{DEVKIT}{suffix}" for suffix in ("", ".tar.gz", ".tar")):
             if devkit.exists():
                 return devkit, read_devkit(devkit)
     return None
 
 
-def read_solution(path: Path) -> dict[str, str]:
+def read_table(path: Path) -> dict[str, str]:
+    """Rows of an image and its class, under Kaggle's header or under none."""
     lines = [line for line in _text(path.read_bytes()).splitlines() if line.strip(' \t,;"')]
     lines = [line for line in lines if not line.lower().startswith("sep=")]  # Excel's hint
     lines = lines[next((i for i, line in enumerate(lines) if "imageid" in line.lower()), 0) :]  # past a title
-    delimiter = max(",;\t", key=lines[0].count) if lines else ","
+    delimiter = max(",;\t", key=lines[0].count) if lines and set(lines[0]) & set(",;\t") else " "
     try:
         rows = [
             [cell.strip() for cell in row]
@@ -46,7 +48,7 @@ def read_solution(path: Path) -> dict[str, str]:
         if len(row) <= max(name_column, class_column) or not row[class_column]:
             raise DataError(
                 f"{path} has a row without a class: {delimiter.join(row)[:80]!r}. "
-                "Its columns are ImageId and PredictionString, which starts with the class."
+                "Each row needs the image (ImageId), and then its class (PredictionString)."
             )
         name, label = Path(row[name_column]).stem, row[class_column].split()[0]
         if labels.setdefault(name, label) != label:

@@ -1,13 +1,13 @@
 """Recognise the forms in which people have ImageNet, one split at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from vitmask.data.sources.index import Index, IndexBuilder, cached_index
-from vitmask.data.sources.manifest import read_manifest, require_shards
+from vitmask.data.sources.manifest import Contents, read_manifest, require_shards
 from vitmask.data.sources.scanning import (
     class_name,
     scan_folder,
@@ -48,7 +48,7 @@ class Location:
 def locate(root: Path, split: str) -> Location | None:
     if (manifest := read_manifest(root)) is not None:
         shards = require_shards(root, manifest, split)
-        return _shards(shards) if shards else None
+        return _shards(shards, manifest["contents"]) if shards else None
     for depth in range(len(_KAGGLE), -1, -1):  # the root may be anywhere along Kaggle's path
         parent = root.joinpath(*_KAGGLE[depth:])
         if not parent.is_dir():
@@ -115,5 +115,7 @@ def _numbered_tars(folder: Path) -> list[Path]:
     return [] if any(re.fullmatch(r"n\d{8}", tar.stem) for tar in tars) else tars
 
 
-def _shards(shards: list[Path]) -> Location:
-    return Location(SHARDS, shards[0].parent, shards, partial(scan_shards, shards=shards))
+def _shards(shards: list[Path], packed: Mapping[str, Contents] | None = None) -> Location:
+    return Location(
+        SHARDS, shards[0].parent, shards, partial(scan_shards, shards=shards, packed=packed or {})
+    )

@@ -1,5 +1,7 @@
 """Open the data set that the `data` settings describe."""
 
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ def open_dataset(
     else:
         options: dict[str, Any] = {"max_pixels": data.max_pixels, "val_split": data.val_split}
         dataset = open_files(Path(data.root), need_train=need_train, **options)
+    if data.classes_are_indices:
+        dataset = replace(dataset, indexed_heads=range(sys.maxsize))
     if data.classes is not None:
         dataset = with_classes(dataset, data.classes)
     if data.train_fraction < 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vitmask.data.sources.classes import IMAGENET_OUTPUTS, are_indices
 from vitmask.data.sources.dataset import Dataset, Split
 from vitmask.errors import DataError
 
@@ -39,8 +40,10 @@ def with_classes(dataset: Dataset, wanted: int | list[int | str]) -> Dataset:
             raise DataError(f"The {title} split has no image of data.classes={wanted}. Choose other classes.")
         return _Subset(split, indices, np.searchsorted(kept, split.labels[indices]))
 
+    is_imagenet = total == IMAGENET_OUTPUTS and are_indices(dataset.classes)
     return replace(
         dataset,
+        indexed_heads=dataset.indexed_heads or ((total,) if is_imagenet else ()),
         layout=f"{dataset.layout}, {len(kept):,} of {total:,} classes",
         classes=[dataset.classes[label] for label in kept],
         train=dataset.train and narrowed(dataset.train, "training"),

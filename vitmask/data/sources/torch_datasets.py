@@ -14,6 +14,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset, Subset
 
 from vitmask.data.sources.dataset import Dataset, spread
+from vitmask.data.sources.decoding import to_rgb
 from vitmask.errors import DataError
 from vitmask.terminal import progress
 
@@ -130,7 +131,7 @@ def _class_names(items: Any) -> list[str]:
 
 def _as_pixels(image: Any) -> np.ndarray:
     if isinstance(image, Image.Image):
-        return np.array(image.convert("RGB"))
+        return to_rgb(image)
     is_tensor = isinstance(image, torch.Tensor)
     array = np.asarray(image.float() if is_tensor and image.is_floating_point() else image)
     pixels = array[:, :, None] if array.ndim == 2 else array

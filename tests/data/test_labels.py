@@ -1,0 +1,93 @@
+"""Which output of a head each class gets."""
+
+import pytest
+import torch
+from timm.data import ImageNetInfo
+
+from tests import datasets
+from tests.datasets import DESCRIPTIONS, WNIDS
+from vitmask.data.sources.classes import head_indices, imagenet_classes
+from vitmask.data.sources.open import open_dataset
+from vitmask.errors import WeightsError
+from vitmask.models.head import choose_head
+from vitmask.models.weights import Weights
+from vitmask.settings import DataSettings, ModelSettings
+
+IN_WORDS = ImageNetInfo().label_descriptions()
+SHORT = [text.partition(",")[0] for text in IN_WORDS]
+NUMBERS = [str(number) for number in range(1001)]
+IMAGENET_WEIGHTS = Weights("w.pt", {"head.bias": torch.zeros(1000)})
+
+
+@pytest.mark.parametrize("head", [None, imagenet_classes(), IN_WORDS, SHORT, NUMBERS[:1000]])
+@pytest.mark.parametrize(
+    ("classes", "indices"),
+    [
+        (WNIDS, [0, 217, 701]),
+        (DESCRIPTIONS, [0, 217, 701]),
+        (["english_springer", "n01440764-tench"], [217, 0]),
+        (SHORT, list(range(1000))),
+        (NUMBERS[:1000], list(range(1000))),
+        (["0", "1", "2"], None),
+        (["10", "20", "50"], None),
+        (NUMBERS[1:], None),  # the devkit's ids
+        (sorted(f"{name} " * (1 + SHORT[:i].count(name)) for i, name in enumerate(SHORT)), None),
+        (["crane", "tench"], None),  # the bird or the machine?
+        (["cat", "dog"], None),
+    ],
+)
+def test_classes_find_their_outputs_in_imagenets_head(classes, indices, head):
+    assert head_indices(classes, 1000, head) == indices
+
+
+@pytest.mark.parametrize(
+    ("classes", "head", "indices"),
+    [
+        (["cat", "dog"], ["dog", "ant", "Cat"], [2, 0]),
+        (["cat", "dog"], ["ant", "bee"], None),
+        (["cat", "dog"], ["cat", "cat", "dog"], None),
+        (["cat", "dog"], ["0", "1"], [0, 1]),
+        (["3", "5"], NUMBERS[:10], [3, 5]),
+        (["0", "1"], ["ant", "bee"], None),
+        (["0", "1"], ["10", "20"], None),
+        (WNIDS[::-1], DESCRIPTIONS, [2, 1, 0]),
+    ],
+)
+def test_classes_find_their_outputs_in_another_head(classes, head, indices):
+    assert head_indices(classes, len(head), head) == indices
+
+
+def test_common_names_alone_do_not_keep_imagenets_head_for_fine_tuning():
+    model, cars = ModelSettings.parse({}), ["impala", "jaguar", "ram"]
+    assert choose_head(model, cars, IMAGENET_WEIGHTS, training=True).outputs == 3
+    assert choose_head(model, DESCRIPTIONS, IMAGENET_WEIGHTS, training=True).indices == [0, 217, 701]
+
+
+def indices_in_imagenets_head(root, **data):
+    dataset = open_dataset(
+        DataSettings.parse({"name": "folder", "root": str(root), **data}), need_train=False
+    )
+    options = {"training": False, "indexed_heads": dataset.indexed_heads}
+    head = choose_head(ModelSettings.parse({}), dataset.classes, IMAGENET_WEIGHTS, **options)
+    return sorted(head.indices[label] for label in dataset.val.labels)
+
+
+def test_numbered_folders_are_indices_only_if_the_user_says_so(tmp_path):
+    datasets.folders(tmp_path, ["0", "217", "701"])
+    with pytest.raises(WeightsError, match=r"data.classes_are_indices=true"):
+        indices_in_imagenets_head(tmp_path)
+    assert indices_in_imagenets_head(tmp_path, classes_are_indices=True) == [0, 0, 0, 701, 701]
+
+
+@pytest.mark.parametrize(
+    ("labels", "data", "indices"),
+    [([0, 1, 2], {}, None), ([0, 217, 701], {}, [0, 217, 701]), ([1, 2, 999], {"classes": 3}, [1, 2])],
+)
+def test_shards_hold_imagenets_indices_if_they_have_all_or_wide_gaps(labels, data, indices, tmp_path):
+    members = [(f"{n}.{kind}", str(n).encode()) for n in labels for kind in ("jpg", "cls")]
+    datasets.write(tmp_path / "val-0000.tar", datasets.tar_of(members))
+    if indices is None:
+        with pytest.raises(WeightsError, match=r"data.classes_are_indices=true"):
+            indices_in_imagenets_head(tmp_path)
+    else:
+        assert indices_in_imagenets_head(tmp_path, **data) == indices
