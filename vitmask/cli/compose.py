@@ -1,6 +1,7 @@
 """Run Hydra, and turn its configs and its errors into ours."""
 
 import difflib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vitmask.cli._compat import replace_config_source
+from vitmask.cli.config_files import ConfigFiles
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.remembered import with_attention_of_weights
 from vitmask.cli.short_form import address_of
@@ -28,6 +32,7 @@ from vitmask.settings import Settings
 from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, unknown_key
 
 _PLUGINS = {"submitit": "hydra-submitit-launcher", "optuna": "hydra-optuna-sweeper"}
+_MAX_JOBS = 10_000
 
 
 def run_hydra(task: Callable[[DictConfig], object], line: CommandLine) -> None:
@@ -50,6 +55,8 @@ def run_hydra(task: Callable[[DictConfig], object], line: CommandLine) -> None:
         _translated_errors(overrides, line.is_sweep),
         _replaced(["vitmask", *overrides, *line.written_flags()]),
     ):
+        if line.is_sweep and "hydra/sweeper" not in line.keys:  # others sample from a range
+            _require_few_jobs(overrides)
         hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
     if raised:
         raise raised[0]
@@ -66,6 +73,21 @@ def compose(arguments: list[str], name: str = "train") -> dict[str, Any]:
         overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
     with _translated_errors(overrides), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
         return plain(hydra.compose(name, overrides))
+
+
+def _require_few_jobs(overrides: list[str]) -> None:
+    """Hydra lists every combination before it starts the first."""
+    jobs = 1.0
+    for override in OverridesParser.create().parse_overrides(overrides):
+        values: Any = override.value()
+        if isinstance(values, RangeSweep) and values.step:
+            jobs *= math.ceil(((values.stop or 0) - (values.start or 0)) / values.step)
+        elif isinstance(values, ChoiceSweep):
+            jobs *= len(values.list)
+    if jobs > _MAX_JOBS:
+        raise ConfigError(
+            f"This sweep has {jobs:,.0f} jobs, and the limit is {_MAX_JOBS:,}. List fewer values."
+        )
 
 
 def _primary_config(line: CommandLine) -> str:
@@ -99,6 +121,8 @@ def output_dir() -> Path:
 
 
 def register_resolvers() -> None:
+    """Prepare Hydra for our configs."""
+    replace_config_source(ConfigFiles)
     OmegaConf.register_new_resolver("run_name", run_name, replace=True)
     OmegaConf.register_new_resolver("job_name", job_name, replace=True)
 

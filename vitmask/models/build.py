@@ -3,6 +3,7 @@
 import difflib
 from typing import Any
 
+import psutil
 import timm
 import torch
 from timm.layers import to_2tuple
@@ -13,6 +14,7 @@ from vitmask.errors import ConfigError
 from vitmask.models import big_vision
 from vitmask.settings import ModelSettings
 from vitmask.settings.keys import unknown_key
+from vitmask.settings.limits import MAX_PATCHES
 from vitmask.targets import Instantiate, parameters_of
 
 MICRO = "vit_micro"
@@ -26,7 +28,7 @@ _MICRO_ARGUMENTS = {
     "global_pool": "avg",
 }
 _ARCHITECTURE_KEYS = ("name", "positions", "pre_logits", "init", "norm_eps")
-_REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, KeyError)
+_REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, LookupError, ArithmeticError)
 
 
 def build_model(
@@ -94,6 +96,8 @@ def _timm_model(settings: ModelSettings, outputs: int, native: bool) -> nn.Modul
         raise ConfigError(
             "Load weights with model.weights=..., which checks them and follows their preprocessing."
         )
+    if settings.arguments or settings.num_classes:
+        _require_room(settings, name, {"num_classes": outputs, **arguments})
     try:
         model = timm.create_model(name, num_classes=outputs, **arguments)
     except _REFUSALS as error:
@@ -109,6 +113,27 @@ def _timm_model(settings: ModelSettings, outputs: int, native: bool) -> nn.Modul
         config["input_size"] = (3, *to_2tuple(arguments["img_size"]))
     vars(model)["pretrained_cfg"] = config | ({"crop_pct": 1.0} if settings.name == MICRO else {})
     return model
+
+
+def _require_room(settings: ModelSettings, name: str, arguments: dict[str, Any]) -> None:
+    """Keys that are each within their limits may together ask for too much. The meta device takes nothing."""
+    try:
+        with torch.random.fork_rng([]), torch.device("meta"):
+            model = timm.create_model(name, **arguments)
+    except _REFUSALS:  # building it in earnest says why, unless the meta device was the reason
+        return
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    described = f"{settings.name} with {settings.arguments}"
+    if size > (memory := psutil.virtual_memory().total):
+        raise ConfigError(
+            f"{described} has {size / 1e9:,.0f} GB of weights, and this machine has {memory / 1e9:,.0f} GB "
+            "of memory. Check the model keys."
+        )
+    if (patches := getattr(getattr(model, "patch_embed", None), "num_patches", 0) or 0) > MAX_PATCHES:
+        raise ConfigError(
+            f"{described} cuts an image into {patches:,} patches, and the limit is {MAX_PATCHES:,}. "
+            "Lower the image size, or raise model.patch_size."
+        )
 
 
 def _takes(name: str, key: str, value: Any) -> bool:

@@ -3,10 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from vitmask.errors import ConfigError
 from vitmask.settings.keys import DEFAULTS, unknown_key
+from vitmask.settings.limits import leaves
 
 
 class Section(BaseModel):
@@ -19,6 +28,15 @@ class Section(BaseModel):
     @classmethod
     def _with_defaults(cls, values: Any) -> Any:
         return {**DEFAULTS.get(cls.section, DEFAULTS), **values} if isinstance(values, Mapping) else values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        parsed = parse(value)
+        if not isinstance(parsed, Section) and _count_bools(parsed) < _count_bools(value):
+            key = f"{cls.section}.{info.field_name}".lstrip(".")
+            raise ValueError(f"{key}={str(value).lower()} is not valid: it should be a number")
+        return parsed
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
@@ -56,10 +74,18 @@ class OpenSection(Section):
             raise ValueError(unknown_key(f"{self.section}.{key}"))
 
 
+def _count_bools(value: Any) -> int:
+    return sum(isinstance(leaf, bool) for leaf in leaves(value))
+
+
 def _explain(key: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         return unknown_key(key)
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
         return message if message.endswith((".", "?")) else f"{message}."
-    return f"{key}={problem['input']} is not valid: {problem['msg'].replace('Input should', 'it should')}."
+    wanted = problem["msg"].replace("Input should", "it should")
+    if "le" in problem.get("ctx", {}):
+        most = problem["ctx"]["le"]
+        wanted = f"it should be at most {f'{most:,.0f}' if most < 1e15 else f'{most:g}'}"
+    return f"{key}={problem['input']} is not valid: {wanted}."

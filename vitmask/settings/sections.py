@@ -1,24 +1,32 @@
 """The sections of the config, each with the type of its keys and the rules between them."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    StrictInt,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from vitmask.settings.attention import AttentionSettings
 from vitmask.settings.base import OpenSection, Section
 from vitmask.settings.keys import CONFIGS, map_strings, unknown_key
+from vitmask.settings.limits import (
+    MAX_PATCHES,
+    MAX_WORKERS,
+    MODEL_ARGUMENTS,
+    OPTIM_ARGUMENTS,
+    Classes,
+    Epochs,
+    PositiveRate,
+    PositiveShare,
+    PositiveSteps,
+    Rate,
+    Seed,
+    Share,
+    Side,
+    Steps,
+    require_within,
+)
 from vitmask.settings.trainer import TrainerSettings
 from vitmask.targets import absolute_address, short_name
 
@@ -31,12 +39,20 @@ def _absolute_if_local(weights: str) -> str:
     return _absolute(weights) if os.path.exists(_absolute(weights)) else weights
 
 
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(gt=0, le=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
+def _require_plausible_policy(policy: str) -> str:
+    for option, most in {"n": 100, "p": 1, "m": 100, "mmax": 100}.items():
+        if any(float(number) > most for number in re.findall(rf"-{option}(\d+\.?\d*)", policy)):
+            raise ValueError(f"augment.rand_augment={policy} is not valid: {option} should be at most {most}")
+    return policy
+
+
 Folder = Annotated[str, AfterValidator(_absolute)]
 Target = Annotated[str | None, Field(alias="_target_")]
 Colour = tuple[float, float, float]
+Mean = Annotated[float, Field(ge=-1000, le=1000)]
+Deviation = Annotated[float, Field(gt=0, le=1000)]
+Alpha = Annotated[float, Field(ge=0, le=1000)]
+Policy = Annotated[str, Field(pattern=r"^rand(-[a-z]+[0-9.]+)*$"), AfterValidator(_require_plausible_policy)]
 
 
 class ModelSettings(OpenSection):
@@ -48,16 +64,22 @@ class ModelSettings(OpenSection):
     follow_weights: bool
     use_ema: bool
     new_head: bool
-    num_classes: PositiveInt | None
+    num_classes: Classes | None
     positions: Literal["timm", "sincos"]
     pre_logits: bool
     init: Literal["timm", "big_vision"]
-    norm_eps: PositiveFloat | None
+    norm_eps: PositiveShare | None
     grad_checkpointing: bool
 
     @property
     def title(self) -> str:
         return short_name(self.target) if self.target else self.name
+
+    @model_validator(mode="after")
+    def _timms_arguments_are_within_limits(self) -> Self:
+        if not self.target:
+            require_within(self.section, self.arguments, MODEL_ARGUMENTS)
+        return self
 
 
 class DataSettings(OpenSection):
@@ -67,18 +89,18 @@ class DataSettings(OpenSection):
     target: Target
     root: Folder | None
     val_split: str | None
-    classes: PositiveInt | Annotated[list[StrictInt | str], Field(min_length=1)] | None
+    classes: Classes | Annotated[list[StrictInt | str], Field(min_length=1)] | None
     classes_are_indices: bool
     train_fraction: PositiveShare
     subset_seed: Seed
-    batch_size: PositiveInt
-    workers: NonNegativeInt | None
-    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None
-    crop_pct: PositiveShare | None
+    batch_size: Annotated[int, Field(gt=0, le=2**20)]
+    workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None
+    image_size: Side | tuple[Side, Side] | None
+    crop_pct: Annotated[float, Field(ge=0.05, le=1)] | None
     interpolation: Literal["bicubic", "bilinear"] | None
-    mean: Colour | None
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None
-    max_pixels: PositiveInt
+    mean: tuple[Mean, Mean, Mean] | None
+    std: tuple[Deviation, Deviation, Deviation] | None
+    max_pixels: Annotated[int, Field(gt=0, le=10**12)]
     max_unreadable: Share
 
     @model_validator(mode="before")
@@ -110,7 +132,7 @@ class InputSettings(Section):
 
     name: Literal["fixed", "native"]
     mask_queries: bool
-    max_patches: PositiveInt | None
+    max_patches: Annotated[int, Field(gt=0, le=MAX_PATCHES)] | None
 
     @model_validator(mode="after")
     def _masks_go_with_native(self) -> Self:
@@ -125,33 +147,43 @@ class AugmentSettings(Section):
     min_crop_area: PositiveShare | None
     pad: Annotated[int, Field(ge=0, le=1024)]
     flip: Share
-    rand_augment: Annotated[str, Field(pattern=r"^rand(-[a-z]+[0-9.]+)*$")] | None
+    rand_augment: Policy | None
     erase: Share
-    mixup: NonNegativeFloat
-    cutmix: NonNegativeFloat
+    mixup: Alpha
+    cutmix: Alpha
     label_smoothing: Share
-    repeats: PositiveInt
+    repeats: Annotated[int, Field(gt=0, le=1024)]
 
 
 class OptimSettings(OpenSection):
     section = "optim"
 
     name: str
-    lr: NonNegativeFloat
-    min_lr: NonNegativeFloat
-    weight_decay: NonNegativeFloat
-    warmup_steps: NonNegativeInt | None
-    warmup_epochs: NonNegativeFloat
-    clip_norm: PositiveFloat | None
+    lr: Rate
+    min_lr: Rate
+    weight_decay: Rate
+    warmup_steps: Steps | None
+    warmup_epochs: Epochs
+    clip_norm: PositiveRate | None
     layer_decay: Share | None
     ema_decay: Share | None
+
+    @model_validator(mode="after")
+    def _rate_falls_and_arguments_are_within_limits(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(
+                f"optim.min_lr={self.min_lr:g} is above optim.lr={self.lr:g}, so the rate would rise to the "
+                "end. Lower optim.min_lr"
+            )
+        require_within(self.section, self.arguments, OPTIM_ARGUMENTS)
+        return self
 
 
 class CheckpointSettings(Section):
     section = "checkpoint"
 
-    every_n_steps: NonNegativeInt | None
-    keep_last: NonNegativeInt
+    every_n_steps: Steps | None
+    keep_last: Steps
     monitor: str | None
     mode: Literal["auto", "min", "max"]
 
@@ -160,7 +192,7 @@ class ProbeSettings(Section):
     section = "probes"
 
     enabled: bool
-    every_n_steps: PositiveInt | None
+    every_n_steps: PositiveSteps | None
 
 
 class SweepSettings(Section):

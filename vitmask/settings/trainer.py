@@ -2,18 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    StrictBool,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
 from vitmask.settings.base import OpenSection
+from vitmask.settings.limits import MAX_DEVICES, MAX_EPOCHS, MAX_STEPS, PositiveSteps, Steps
 
 _NO_SUCH_STAGE = (
     "vitmask has no test or predict stage. `vitmask eval data.val_split=test` scores a test split"
@@ -59,11 +51,13 @@ def _whole_is_no_limit(limit: int | float) -> int | float | None:
 
 
 Precision = Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], BeforeValidator(_precision_name)]
-Steps = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
-Count = Annotated[int, Field(gt=0, strict=True)]
+StepLimit = Annotated[PositiveSteps | None, BeforeValidator(lambda value: None if value == -1 else value)]
+Count = Annotated[int, Field(gt=0, le=MAX_STEPS, strict=True)]
+Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES)]
+DeviceList = Annotated[list[Annotated[int, Field(ge=0, lt=MAX_DEVICES)]], Field(min_length=1)]
 Fraction = Annotated[float, Field(gt=0, le=1, strict=True)]
 Limit = Annotated[Count | Fraction, AfterValidator(_whole_is_no_limit)]
-Duration = Annotated[str, Field(pattern=r"^\d+:\d\d:\d\d:\d\d$")]
+Duration = Annotated[str, Field(pattern=r"^\d{1,8}:\d\d:\d\d:\d\d$")]
 TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds"]
 
 
@@ -71,25 +65,25 @@ class TrainerSettings(OpenSection):
     section = "trainer"
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
-    devices: PositiveInt | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None
-    num_nodes: PositiveInt | None
+    devices: Devices | Literal[-1, "auto"] | DeviceList | None
+    num_nodes: Annotated[int, Field(gt=0, le=65_536)] | None
     strategy: Annotated[str, BeforeValidator(_require_ddp)]
     precision: Precision
     tf32: bool
     compile: bool | str
-    max_epochs: PositiveFloat
-    max_steps: Steps
-    accumulate_grad_batches: PositiveInt
+    max_epochs: Annotated[float, Field(gt=0, le=MAX_EPOCHS)]
+    max_steps: StepLimit
+    accumulate_grad_batches: Annotated[int, Field(gt=0, le=2**20)]
     val_check_interval: Count | Fraction | None
-    log_every_n_steps: PositiveInt | None
-    check_val_every_n_epoch: PositiveInt | None
+    log_every_n_steps: PositiveSteps | None
+    check_val_every_n_epoch: Annotated[int, Field(gt=0, le=MAX_EPOCHS)] | None
     limit_train_batches: Limit | None
     limit_val_batches: Limit | Literal[0, 0.0] | None  # type: ignore[valid-type]
-    fast_dev_run: StrictBool | NonNegativeInt
-    min_epochs: NonNegativeInt | None
-    min_steps: NonNegativeInt | None
-    max_time: Duration | dict[TimeUnit, float] | None
-    num_sanity_val_steps: Annotated[int, Field(ge=-1)]
+    fast_dev_run: StrictBool | Steps
+    min_epochs: Annotated[int, Field(ge=0, le=MAX_EPOCHS)] | None
+    min_steps: Steps | None
+    max_time: Duration | dict[TimeUnit, Annotated[float, Field(ge=0, le=10**8)]] | None
+    num_sanity_val_steps: Annotated[int, Field(ge=-1, le=MAX_STEPS)]
     profiler: Literal["simple", "advanced", "pytorch"] | dict[str, Any] | None
     deterministic: bool | Literal["warn"] | None
     benchmark: bool | None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
@@ -19,17 +20,19 @@ from vitmask.data.pipeline.transforms import Transform
 from vitmask.data.sources.classes import head_indices
 from vitmask.data.sources.dataset import Dataset
 from vitmask.data.sources.open import open_dataset
-from vitmask.distributed.cores import usable_cores
+from vitmask.distributed.cores import cores_of_rank
 from vitmask.distributed.devices import require_even_split
-from vitmask.errors import DataError
+from vitmask.errors import ConfigError, DataError
 from vitmask.models.build import stated_input
 from vitmask.models.head import index_hint
 from vitmask.models.hugging_face import class_names
 from vitmask.settings import AugmentSettings, DataSettings
 from vitmask.settings.keys import DEFAULTS
+from vitmask.settings.limits import MAX_WORKERS
 from vitmask.terminal import some_of, warn
 
-_MAX_WORKERS = 12
+_MEMORY_FOR_WORKERS = 0.5  # the share that their batches may take, unless data.workers is set
+_BATCHES_PER_WORKER = 4  # two that wait, each in shared and then in pinned memory
 
 
 class ImageDataModule(LightningDataModule):
@@ -93,8 +96,17 @@ class ImageDataModule(LightningDataModule):
             self.training = TrainingBatches(batches, order, rank, world, accumulate)
         batches, per_pass = Batches(dataset.val, self.transform, self.outputs), size // (world * accumulate)
         self.validation = ValidationBatches(batches, self.validation_images, rank, world, max(per_pass, 1))
+        self.cores, batch_bytes = cores_of_rank(per_node), max(per_pass, 1) * self.transform.image_bytes
+        memory = psutil.virtual_memory().total // per_node
+        if (as_floats := 4 * batch_bytes) > memory and dataset.train is not None:
+            raise ConfigError(
+                f"One pass of {per_pass:,} images would take {as_floats / 1e9:,.0f} GB, and a rank has "
+                f"{memory / 1e9:,.0f} GB of memory. Lower data.batch_size or the image size, or raise "
+                "trainer.accumulate_grad_batches."
+            )
+        with_room = int(_MEMORY_FOR_WORKERS * memory) // (_BATCHES_PER_WORKER * batch_bytes)
+        usual = max(1, min(self.cores - 1, with_room, MAX_WORKERS))
         # On a CPU the model wants every core, and takes far longer over an image than the loader does.
-        usual = min(_MAX_WORKERS, max(1, usable_cores() // per_node - 1))
         usual = 0 if device.type == "cpu" or dataset.layout.startswith("bundled") else usual
         self.workers = usual if self.settings.workers is None else self.settings.workers
 

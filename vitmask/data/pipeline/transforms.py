@@ -66,6 +66,14 @@ class Transform:
                     "A policy looks like rand-m9-mstd0.5-inc1."
                 ) from None
 
+    @property
+    def image_bytes(self) -> int:
+        """The most that one image takes in a batch of uint8."""
+        patching = self.patching
+        return 3 * (
+            patching.max_patches * patching.size**2 if patching else math.prod(self.preprocessing.size)
+        )
+
     def summary(self) -> str:
         def colour(values: tuple[float, ...]) -> str:
             return "/".join(f"{value:g}" for value in (values if len(set(values)) > 1 else values[:1]))

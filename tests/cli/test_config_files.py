@@ -1,0 +1,72 @@
+"""A user's YAML files, as people write them."""
+
+import pytest
+from hydra.core.plugins import Plugins
+
+from vitmask.cli import _compat
+from vitmask.cli.compose import compose
+from vitmask.cli.config_files import ConfigFiles
+from vitmask.errors import ConfigError
+
+BODY = "defaults:\n  - override /augment: crop_flip\noptim:\n  lr: 3e-4\n"
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
+
+
+def composed(folder, choice, content):
+    group, _, name = choice.lstrip("+").partition("=")
+    (folder / group).mkdir()
+    (folder / group / f"{name}.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return compose(["--config-dir", str(folder), choice])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BODY,
+        f"---\n# @package _global_\n{BODY}",
+        f"\ufeff# @author A B C\n# @package _global_\n---\n{BODY}...\n".replace("\n", "\r\n"),
+    ],
+)
+def test_an_experiment_needs_no_package_line_in_the_first_place(text, tmp_path):
+    config = composed(tmp_path, "experiment=mine", text)
+    assert (config["optim"]["lr"], config["augment"]["flip"]) == (3e-4, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("choice", "text", "flip"),
+    [
+        ("augment=mine", "flip: 0.9\n", 0.9),
+        ("augment=mine", "augment:\n  flip: 0.9\n", 0.9),
+        ("+flips=often", "---\n# Nearly always.\n# @package augment\nflip: 0.9\n", 0.9),
+        ("+flips=often", "augment: {flip: 0.9}\n", 0.9),
+        ("augment=mine", "---\n# Nothing yet.\n", 0),
+    ],
+)
+def test_the_keys_of_any_group_land_where_they_are_meant(choice, text, flip, tmp_path):
+    assert composed(tmp_path, choice, text)["augment"]["flip"] == flip
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("optim:\n\tlr: 1\n", "line 2, has a tab"),
+        ("optim: [1\nseed: 1\n", "line 2, is not valid YAML"),
+        ("seed: 1\nseed: 2\n", "duplicate key seed"),
+        ("seed: 1\n---\nseed: 2\n", "single document"),
+        ("seed: \0\n", "not valid YAML"),
+        ("optim.lr=1\n", "key: value"),
+        ("seed: 1\n".encode("utf-16"), "Save it as UTF-8"),
+        (BOMB, "aliases are written out"),
+        ("a: &a [*a]\n", "alias holds itself"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_broken_file_is_named_with_its_fault(content, message, tmp_path):
+    with pytest.raises(ConfigError, match=rf"mine.yaml.*{message}"):
+        composed(tmp_path, "experiment=mine", content)
+
+
+def test_replace_config_source():
+    _compat.replace_config_source(ConfigFiles)
+    Plugins.instance()
+    assert _compat.SourcesRegistry.instance().resolve("file") is ConfigFiles
