@@ -1,6 +1,7 @@
 """An exception as something to print, to store in run.json, and to send to another process."""
 
 import errno
+import re
 import sys
 import traceback
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from vitmask.errors import NonFiniteError, VitmaskError
 
 _PLUMBING = ("/lightning/", "/hydra/", "/torch/nn/", "/torch/optim/", "/torch/utils/_", "/contextlib.py")
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*?\) (is killed by signal: [\w ]+|exited unexpectedly)")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Failure:
             return cls(
                 f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps "
                 f"the batch size, or set model.grad_checkpointing=true.\n{error}"
+            )
+        if isinstance(error, RuntimeError) and (death := _DEAD_WORKER.match(str(error))):
+            return cls(
+                f"A loader worker{where} {death[1].replace('is killed', 'was killed')}. If nobody killed it, "
+                "the machine or its /dev/shm may have run out of memory: lower data.workers. "
+                "`vitmask resume` goes on from the last checkpoint."
             )
         frames = traceback.extract_tb(error.__traceback__)
         shown = [frame for frame in frames[:-1] if not any(part in frame.filename for part in _PLUMBING)]

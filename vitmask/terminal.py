@@ -1,17 +1,47 @@
 """What vitmask prints. Nothing here reads markup, so paths and names stay as they are."""
 
+import errno
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
 _SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class _Output:
+    """A stream that discards its text once its reader has gone, as after `| head` or a closed terminal."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class _Console(Console):
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Output(super().file)
+
+
+console = _Console(markup=False, highlight=False, emoji=False)
+errors = _Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def say(text: str, style: str | None = None) -> None:
