@@ -1,7 +1,7 @@
 """One run's files. docs/runs.md describes their format."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -55,6 +55,11 @@ class RunDirectory:
             raise RunError(f"{run.path} has no checkpoint. Give a training run that has saved one.")
         return run, path if path.is_file() else run.checkpoint
 
+    def checkpoints(self) -> list[Path]:
+        """last.ckpt, and the copies of it and of earlier ones."""
+        files = [self.checkpoint, self.best_checkpoint, *self.checkpoint.parent.glob("step-????????.ckpt")]
+        return [file for file in files if file.exists()]
+
     def read(self) -> Record:
         try:
             record = json.loads(self.record_file.read_bytes())
@@ -89,9 +94,19 @@ class RunDirectory:
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after the checkpoint at `step`. Its validation and probe will run again."""
-        self.metrics.rewind(lambda row: row["step"] < step or (row["step"] == step and "train/loss" in row))
-        self.probes.rewind(lambda row: row["step"] < step)
-        self.speed.rewind(lambda row: row["step"] <= step)
+        kept: dict[Log, Callable[[Row], bool]] = {
+            self.metrics: lambda row: row["step"] < step or (row["step"] == step and "train/loss" in row),
+            self.probes: lambda row: row["step"] < step,
+            self.speed: lambda row: row["step"] <= step,
+        }
+        lengths = {log: log.length_up_to(keep) if step else 0 for log, keep in kept.items()}
+        for log, length in lengths.items():  # only now, so that damage in one leaves all as they were
+            log.cut(length)
+
+    def missing_steps(self, first: int, last: int) -> list[int]:
+        """Those after `first` and up to `last` that metrics.jsonl has no loss for."""
+        logged = {row["step"] for row in self.metrics.read() if "train/loss" in row}
+        return [step for step in range(first + 1, last + 1) if step not in logged]
 
     @contextmanager
     def locked(self) -> Iterator[None]:

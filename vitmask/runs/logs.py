@@ -68,24 +68,41 @@ class Log:
             if (row := _parsed(line)) is not None:
                 rows.append(row)
             elif line.strip() and number < len(lines):
-                raise RunError(
-                    f"Line {self._lines_read + number} of {self.path} is damaged. Remove or restore it."
-                )
+                raise self._damage_at(self._lines_read + number)
         self._lines_read += len(lines)
         return rows
 
-    def rewind(self, keep: Callable[[Row], bool]) -> None:
-        """Cut the file at its first row that is torn or that `keep` rejects."""
+    def length_up_to(self, keep: Callable[[Row], bool]) -> int:
+        """In bytes, with the last row that `keep` accepts. Raises if a line before that one is damaged."""
+        length = position = damaged = 0
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        for number, line in enumerate(lines, start=1):
+            position += len(line)
+            if not (text := line.decode("utf-8-sig", errors="replace").strip()):
+                continue
+            if (row := _parsed(text)) is None or not keep(row):  # before a kept row, its step is wrong
+                damaged = damaged or number
+            elif damaged:
+                raise self._damage_at(damaged)
+            else:
+                length = position
+        return length
+
+    def cut(self, length: int) -> None:
         if not self.path.exists():
             return
         with self.path.open("rb+") as file:
-            end = 0
-            for line in file:
-                row = _parsed(line.decode(errors="replace"))
-                if not line.endswith(b"\n") or (line.strip() and (row is None or not keep(row))):
-                    break
-                end += len(line)
-            file.truncate(end)
+            file.truncate(length)
+            file.seek(max(0, length - 1))
+            if file.read() not in (b"", b"\n"):  # as some editors leave it
+                file.write(b"\n")
+
+    def rewind(self, keep: Callable[[Row], bool]) -> None:
+        """Drop all that follows the last row that `keep` accepts."""
+        self.cut(self.length_up_to(keep))
+
+    def _damage_at(self, line: int) -> RunError:
+        return RunError(f"Line {line} of {self.path} is damaged. Remove or restore it.")
 
 
 def _parsed(line: str) -> Row | None:

@@ -11,7 +11,7 @@ _ELSEWHERE = "Undo that to continue it, or give the new run another hydra.run.di
 
 def earlier_run(run: RunDirectory, record: Record) -> Record | None:
     """The run in this directory that `record` continues, if there is one."""
-    has_work = run.checkpoint.exists() or (run.metrics.path.exists() and run.metrics.path.stat().st_size > 0)
+    has_work = run.checkpoints() or (run.metrics.path.exists() and run.metrics.path.stat().st_size > 0)
     if not run.record_file.exists():
         if has_work:
             raise RunError(f"{run.path} holds results but no run.json. Choose another hydra.run.dir.")
@@ -33,7 +33,7 @@ def earlier_run(run: RunDirectory, record: Record) -> Record | None:
             changes.append(f"the {title} data was ({before}) and is now ({after})")
     if (before := earlier["config"].get("from_run")) != (after := record["config"]["from_run"]):
         changes.append(f"from_run was {before} and is now {after}")
-    if run.checkpoint.exists() and not changes:
+    if run.checkpoints() and not changes:
         config = record["config"]
         known_by = "fingerprint" if "fingerprint" in earlier["attention"] else "source"  # as in vitmask 0.1
         if earlier["attention"][known_by] != record["attention"][known_by]:

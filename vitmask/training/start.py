@@ -13,6 +13,7 @@ from vitmask.errors import ConfigError
 from vitmask.models.weights import Weights, from_checkpoint, read_tensors, read_weights
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import Settings
+from vitmask.training.callbacks.checkpoints import latest_whole_checkpoint
 from vitmask.training.state import State
 
 _NOT_INHERITED = ("callbacks", "stop_requested", "unreadable")
@@ -33,6 +34,12 @@ class Start:
     @property
     def is_resume(self) -> bool:
         return self.step > 0 and self.parent is None
+
+    @property
+    def has_same_data(self) -> bool:
+        return self.step > 0 and (
+            self.parent is None or self.parent["data"]["root"] == self.settings.data.root
+        )
 
     @property
     def is_new_control(self) -> bool:
@@ -107,8 +114,8 @@ def find_start(settings: Settings, run: RunDirectory, ranks: Ranks) -> Start:
 
 
 def _read_checkpoint(settings: Settings, run: RunDirectory) -> tuple[Path, State, Any] | None:
-    if run.checkpoint.exists():
-        return run.checkpoint, read_tensors(run.checkpoint), None
+    if run.checkpoints():
+        return run.checkpoint, latest_whole_checkpoint(run), None
     if settings.from_run is None:
         return None
     parent, file = RunDirectory.with_checkpoint(Path(settings.from_run))

@@ -1,16 +1,19 @@
 """`CheckpointFiles`: last.ckpt, best.ckpt and the latest few by step."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vitmask.atomic import atomic_write
-from vitmask.errors import ConfigError
+from vitmask.errors import ConfigError, RunError, WeightsError
+from vitmask.models.weights import read_tensors
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.logs import Row
 from vitmask.settings import CheckpointSettings
+from vitmask.terminal import warn
 
 
 class CheckpointFiles:
@@ -26,7 +29,7 @@ class CheckpointFiles:
         with atomic_write(self.run.checkpoint) as file:
             torch.save(state, file)
         if keep := self.settings.keep_last:
-            self._copy_last_to(self.folder / f"step-{state['step']:08d}.ckpt")
+            _copy(self.run.checkpoint, self.folder / f"step-{state['step']:08d}.ckpt")
             for old in sorted(self.folder.glob("step-????????.ckpt"))[:-keep]:
                 old.unlink()
 
@@ -45,9 +48,34 @@ class CheckpointFiles:
         best, value = self.run.read().get("best") or {}, latest[monitor]
         is_first = (best.get("monitor"), best.get("mode")) != (monitor, mode) or best["value"] is None
         if is_first or (value < best["value"] if mode == "min" else value > best["value"]):
-            self._copy_last_to(self.run.best_checkpoint)
+            _copy(self.run.checkpoint, self.run.best_checkpoint)
             self.run.update(best={"monitor": monitor, "mode": mode, "value": value, "step": latest["step"]})
 
-    def _copy_last_to(self, path: Path) -> None:
-        with self.run.checkpoint.open("rb") as last, atomic_write(path) as copy:
-            shutil.copyfileobj(last, copy)
+
+def latest_whole_checkpoint(run: RunDirectory) -> dict[str, Any]:
+    """The content of last.ckpt. If that is damaged or gone, the latest whole copy takes its place first."""
+    with suppress(WeightsError):
+        return read_tensors(run.checkpoint)
+    steps = {}
+    for file in set(run.checkpoints()) - {run.checkpoint}:
+        with suppress(WeightsError):
+            steps[file] = read_tensors(file)["step"]
+    trouble = f"{run.checkpoint} is {'damaged' if run.checkpoint.exists() else 'missing'}"
+    if not steps:
+        raise RunError(
+            f"{trouble}, and the run has no whole checkpoint to go back to. Restore it from a copy, or move "
+            f"{run.checkpoint.parent} away to start again. checkpoint.keep_last keeps earlier ones."
+        )
+    latest = max(steps, key=steps.__getitem__)
+    warn(f"{trouble}, so the run goes on from {latest.name}, which is from step {steps[latest]:,}.")
+    if run.checkpoint.exists():
+        run.checkpoint.replace(run.checkpoint.with_suffix(".damaged"))
+    _copy(latest, run.checkpoint)
+    if (best := run.read().get("best")) and best["step"] > steps[latest]:  # so best.ckpt is damaged too
+        run.update(best=None)
+    return read_tensors(run.checkpoint)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic_write(target) as copy:
+        shutil.copyfileobj(original, copy)
