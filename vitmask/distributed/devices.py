@@ -37,6 +37,7 @@ class Hardware:
     per_node: int
     nodes: int
     precision: str
+    mps: bool = False  # Apple's GPU
 
     @property
     def world(self) -> int:
@@ -49,14 +50,19 @@ class Hardware:
     def summary(self) -> str:
         kind = "GPU" if self.gpus else "CPU rank"
         devices = f"{self.world} {kind}s" if self.world > 1 else "1 GPU" if self.gpus else "the CPU"
+        devices = "Apple's GPU" if self.mps else devices
         nodes = f" across {self.nodes} nodes" if self.nodes > 1 else ""
         return f"{'float32' if self.precision == '32' else self.precision} on {devices}{nodes}"
 
     def device(self, address: RankAddress) -> torch.device:
-        return torch.device("cuda", self.gpus[address.local_rank]) if self.gpus else torch.device("cpu")
+        if self.gpus:
+            return torch.device("cuda", self.gpus[address.local_rank])
+        return torch.device("mps" if self.mps else "cpu")
 
 
 def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardware:
+    if trainer.accelerator == "mps" or (trainer.accelerator == "gpu" and torch.backends.mps.is_available()):
+        return _apple_gpu(trainer, launcher)
     available = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
     if not available and (trainer.accelerator in ("gpu", "cuda") or isinstance(trainer.devices, list)):
         raise ConfigError(
@@ -100,6 +106,17 @@ def require_even_split(batch_size: int, world: int, accumulate: int) -> None:
             f"data.batch_size={batch_size} does not divide among {world} device(s) with "
             f"trainer.accumulate_grad_batches={accumulate}. Use a multiple of {parts}, such as {sizes}."
         )
+
+
+def _apple_gpu(trainer: TrainerSettings, launcher: Launcher | None) -> Hardware:
+    if not torch.backends.mps.is_available():
+        raise ConfigError("trainer.accelerator=mps needs a Mac with Apple's GPU, and torch finds none.")
+    is_alone = trainer.devices in (None, "auto", -1, 1, [0]) and trainer.num_nodes in (None, 1)
+    if not is_alone or (launcher and launcher.world > 1):
+        raise ConfigError("Apple's GPU serves one process. For several ranks, set trainer.accelerator=cpu.")
+    if trainer.tf32:
+        raise ConfigError("trainer.tf32=true is for NVIDIA's GPUs. Leave it out.")
+    return Hardware((), 1, 1, _precision(trainer.precision, ()), mps=True)
 
 
 def _precision(asked: str, gpus: tuple[int, ...]) -> str:

@@ -21,6 +21,10 @@ class AlreadyLaunched(LightningEnvironment):
     def creates_processes_externally(self) -> bool:
         return True
 
+    def global_rank(self) -> int:
+        """Lightning would work it out as if srun always filled one node before the next."""
+        return self.ranks.rank
+
     def local_rank(self) -> int:
         return self.ranks.address.local_rank
 
@@ -32,12 +36,17 @@ class AlreadyLaunched(LightningEnvironment):
 
 
 class RepeatableDDP(DDPStrategy):
-    """DDP whose sum over CPU ranks is the same before and after a resume."""
+    """DDP whose sum over CPU ranks is the same before and after a resume. It sends constant buffers once."""
+
+    def __init__(self, *, buffers_change: bool, **options: Any) -> None:
+        super().__init__(**options)
+        self.buffers_change = buffers_change
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
+        wrapped: Any = self.model
+        wrapped.broadcast_buffers = self.buffers_change  # only now, so that they have been sent once
         if self.root_device.type == "cpu" and self.world_size > 2:
-            wrapped: Any = self.model
             wrapped.register_comm_hook(None, _mean_in_rank_order)
 
 

@@ -30,6 +30,7 @@ class DryRun:
     sites: list[str]  # those of them that have the backend; the others have sdpa
     tokens: int
     unused: list[str]  # parameters that got no gradient
+    buffers_change: bool  # as BatchNorm's do
 
     @property
     def kernel(self) -> str:
@@ -78,6 +79,12 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
                 logits.sum().backward()
     unused = gradient_report(module.model).missing
     module.zero_grad()
+    # BatchNorm may be frozen now and thawed later, and a module may replace a buffer rather than write to it.
+    buffers_change = (
+        any(getattr(part, "track_running_stats", False) for part in module.modules())
+        or list(map(id, module.buffers())) != [id(buffer) for buffer, _ in buffers]
+        or not all(torch.equal(buffer, before) for buffer, before in buffers)
+    )
     for buffer, before in buffers:
         buffer.copy_(before)
     if logits.shape[1:] != (classes,):
@@ -89,7 +96,7 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
         raise AttentionError(
             "The model ran without reaching any attention site. Choose a ViT for model.name."
         )
-    return DryRun(kernels, sites, max(lengths), unused)
+    return DryRun(kernels, sites, max(lengths), unused, buffers_change)
 
 
 @contextmanager

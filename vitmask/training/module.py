@@ -63,7 +63,8 @@ class ViTClassifier(LightningModule):
         self.ema = (
             ModelEmaV3(model, decay, exclude_buffers=has_shared).requires_grad_(False) if decay else None
         )
-        self.compiled_forward = _compiled(model, compile)
+        self.compiler = "inductor" if compile is True else compile or None  # torch.compile's backend
+        self.compiled_forward = _compiled(model, self.compiler)
         self.optimizer: Any = None  # built when training starts, unless it is set before
         self.scores: dict[str, float] = {}  # of the last validation
         # Whoever sets this takes over logging, and stopping at a NaN. Until then the weights stand still.
@@ -205,14 +206,16 @@ class ViTClassifier(LightningModule):
         torch.default_generator.manual_seed(seed := derive_seed(self.seed, *keys))
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
 
-def _compiled(model: nn.Module, backend: bool | str) -> Callable[[Any], Tensor] | None:
+def _compiled(model: nn.Module, backend: str | None) -> Callable[[Any], Tensor] | None:
     """The model's forward, compiled. The model itself keeps its state keys, and stays eager for probes."""
     if not backend:
         return None
-    if backend is not True and backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+    if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise ConfigError(
             f"torch.compile has no backend {backend}. Set trainer.compile=true, or {some_of(known)}."
         )
-    return torch.compile(model.forward, backend="inductor" if backend is True else backend)
+    return torch.compile(model.forward, backend=backend)

@@ -81,17 +81,22 @@ def build_trainer(
     loggers: list[Logger],
     instantiate: Instantiate,
     has_unused: bool,
+    buffers_change: bool = True,
 ) -> Trainer:
     """A Trainer that leaves launching and signals to us. With `has_unused`, some gradients never come."""
     _silence_expected_messages()
     hardware = ranks.hardware
+    if torch.backends.mps.is_available() and settings.accelerator == "auto":
+        ranks.say("This Mac's GPU is not used. To try it, add trainer.accelerator=mps.")
     plugins: list[Any] = [AlreadyLaunched(ranks)]
     if hardware.precision != "32":
         # Given only the name, Lightning would run 16-mixed as bf16 on a CPU.
         scaler = torch.GradScaler(ranks.device.type) if hardware.precision == "16-mixed" else None
         plugins.append(MixedPrecision(hardware.precision, ranks.device.type, scaler))  # type: ignore[arg-type]
     has_unused |= settings.strategy == "ddp_find_unused_parameters_true"
-    ddp = RepeatableDDP(find_unused_parameters=has_unused, gradient_as_bucket_view=True)
+    ddp = RepeatableDDP(
+        buffers_change=buffers_change, find_unused_parameters=has_unused, gradient_as_bucket_view=True
+    )
     profiler = settings.profiler
     try:
         trainer: Any = Trainer(
