@@ -1,19 +1,38 @@
 """Start a W&B run without ever prompting: online if the user is logged in, otherwise offline."""
 
-import netrc
 import os
 import shlex
+import textwrap
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
+
+from vitmask.errors import ConfigError
 
 _INIT_TIMEOUT = 30
 
 
 def project_name(configured: str | None) -> str:
     return configured or os.environ.get("WANDB_PROJECT") or "vitmask"
+
+
+def require_valid_project(configured: str | None) -> None:
+    import wandb
+
+    try:
+        wandb.Settings(project=(project := project_name(configured)))
+    except wandb.Error as error:
+        team, _, name = project.partition("/")
+        remedy = f"For a team's project, set logger.entity={team} logger.project={name}"
+        raise ConfigError(
+            f"W&B refuses the project's name. {error}. {remedy if team and name else 'Set logger.project'}"
+        ) from None
+
+
+def sync_command(folder: Path) -> str:
+    relative = os.path.relpath(folder)
+    return f"wandb sync {shlex.quote(str(folder) if relative.startswith('..') else relative)}"
 
 
 def offline_reason() -> str | None:
@@ -23,13 +42,10 @@ def offline_reason() -> str | None:
     settings = wandb.setup().settings
     if settings.mode in ("offline", "dryrun", "disabled"):
         return f"its mode is set to {settings.mode}"
-    if settings.api_key or settings.identity_token_file:
-        return None
-    with suppress(OSError, netrc.NetrcParseError):
-        logins = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).hosts
-        if {(url := urlparse(settings.base_url)).netloc, url.hostname} & set(logins):
-            return None
-    return "you are not logged in"
+    try:
+        return None if wandb.login(prompt=False, verify=False) else "you are not logged in"
+    except wandb.Error as error:
+        return f"your login cannot be used ({_in_brief(error)})"
 
 
 def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any:
@@ -37,6 +53,7 @@ def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any
     os.environ.setdefault("WANDB_SILENT", "true")
     import wandb
 
+    identity.setdefault("id", uuid.uuid4().hex[:12])  # WANDB_RUN_ID would put it into another run
     options = {"console": "off", "disable_git": True, "save_code": False}
     reason = offline_reason()
     if reason is None:
@@ -44,7 +61,7 @@ def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any
             settings = wandb.Settings(init_timeout=_INIT_TIMEOUT, **options)
             run = wandb.init(dir=folder, resume="allow", settings=settings, **identity)
         except Exception as error:
-            reason = f"it did not answer or refused the run ({type(error).__name__})"
+            reason = f"it did not answer or refused the run ({_in_brief(error)})"
             wandb.teardown(exit_code=1)
         else:
             tell(f"W&B: {run.url}")
@@ -53,7 +70,9 @@ def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any
         tell("W&B: disabled by WANDB_MODE.")
         return wandb.init(mode="disabled")
     run = wandb.init(dir=folder, mode="offline", settings=wandb.Settings(**options), **identity)
-    files = os.path.relpath(Path(run.dir).parent)
-    files = str(Path(run.dir).parent) if files.startswith("..") else files
-    tell(f"W&B: offline, because {reason}. To upload later: wandb sync {shlex.quote(files)}")
+    tell(f"W&B: offline, because {reason}. To upload later: {sync_command(Path(run.dir).parent)}")
     return run
+
+
+def _in_brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), 200).rstrip(".") or type(error).__name__

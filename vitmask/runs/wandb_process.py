@@ -50,12 +50,14 @@ def mirror(run: RunDirectory, parent: int) -> None:
 
 
 def _identity(record: Record) -> dict[str, Any]:
-    config = record["config"]
+    """The config comes first, then W&B's own variables, and then our defaults."""
+    config, env = record["config"], os.environ
+    usual_group = f"{model_title(record)}-{config['data']['name']}"
     return {
         "id": record["id"],
-        "name": f"{record['backend']}-seed{config['seed']}",
-        "group": config["logger"]["group"] or f"{model_title(record)}-{config['data']['name']}",
-        "job_type": record["backend"][:64],
+        "name": env.get("WANDB_NAME") or f"{record['backend']}-seed{config['seed']}",
+        "group": config["logger"]["group"] or env.get("WANDB_RUN_GROUP") or usual_group,
+        "job_type": env.get("WANDB_JOB_TYPE") or record["backend"][:64],
         "project": project_name(config["logger"]["project"]),
         "entity": config["logger"]["entity"],
         "config": {**config, "backend": record["backend"]},
