@@ -1,6 +1,5 @@
 """Run one job: here, as a rank that torchrun or srun started, or in fresh processes of its own."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,10 +9,12 @@ from typing import Literal
 
 import torch
 
+from vitmask.cli.importing import import_for_good
 from vitmask.cli.instantiate import instantiate
 from vitmask.distributed.devices import Hardware, RankAddress, find_hardware, require_even_split
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
+from vitmask.distributed.spinning import spinning_only_on_idle_cores
 from vitmask.distributed.supervisor import supervise
 from vitmask.errors import Interrupted, RunError
 from vitmask.failures import FailedElsewhere
@@ -61,12 +62,26 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
     task, tf32 = _task(job), job.settings.trainer.tf32
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = tf32  # on by default, for the patch convolution
-    with Ranks(hardware, address).joined() as ranks:
-        task(job, ranks, signals)
+    ranks, run = Ranks(hardware, address), RunDirectory(job.path)
+    before = _stamp(run)
+
+    def before_giving_up(signum: int) -> None:
+        if ranks.is_main and _stamp(run) != before:
+            _record_ending(run, Interrupted(signum))
+        signals.requeue(signum, wait=False)
+
+    try:
+        with ranks.joined(before_giving_up), spinning_only_on_idle_cores():
+            task(job, ranks, signals)
+    except Interrupted as stop:
+        if signals.is_deferring or signals.can_requeue:
+            with ranks.main_leaves_first():
+                signals.requeue(stop.signum, wait=ranks.is_main)
+        raise
 
 
 def _task(job: Job) -> Callable[[Job, Ranks, StopSignals], None]:
-    return getattr(importlib.import_module(f"vitmask.training.{_TASKS[job.kind]}"), _TASKS[job.kind])
+    return getattr(import_for_good(f"vitmask.training.{_TASKS[job.kind]}"), _TASKS[job.kind])
 
 
 def start_method() -> str:

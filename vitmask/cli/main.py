@@ -1,7 +1,6 @@
 """The `vitmask` command."""
 
 import argparse
-import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 import vitmask
+from vitmask.cli.importing import import_for_good
 from vitmask.comparison import DEFAULT_MARGIN
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _command(name: str) -> ModuleType:
-    return importlib.import_module(f"vitmask.cli.commands.{name}")
+    return import_for_good(f"vitmask.cli.commands.{name}")
 
 
 def _parser() -> argparse.ArgumentParser:

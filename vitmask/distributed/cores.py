@@ -3,7 +3,7 @@
 import os
 import sys
 
-from vitmask.distributed.slurm import tasks_per_node
+from vitmask.distributed.launchers import tasks_per_node
 
 
 def usable_cores() -> int:

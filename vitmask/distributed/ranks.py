@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +13,15 @@ import torch.distributed as dist
 
 from vitmask.distributed.cores import cores_of_rank
 from vitmask.distributed.devices import Hardware, RankAddress
+from vitmask.distributed.rendezvous import SLOWEST_RANK, meet
+from vitmask.distributed.watchdog import Watchdog
 from vitmask.errors import ConfigError
 from vitmask.failures import FailedElsewhere, Failure
 from vitmask.settings.keys import differing_keys
 from vitmask.terminal import say, warn
 
 Value = TypeVar("Value")
+_TIME_TO_REQUEUE = timedelta(minutes=2)
 
 
 class Ranks:
@@ -27,28 +31,45 @@ class Ranks:
         self.hardware, self.address = hardware, address
         self.rank, self.world, self.device = address.rank, hardware.world, hardware.device(address)
         self.is_main = address.rank == 0
+        self.watchdog = Watchdog(self.rank, self.world)
         self._store: Any = None
         self._group: Any = None
 
     @contextmanager
-    def joined(self) -> Iterator["Ranks"]:
-        """An error in the block leaves it as the job's first failure, on whichever rank that was."""
+    def joined(self, before_giving_up: Callable[[int], None] = lambda signum: None) -> Iterator["Ranks"]:
+        """An error in the block leaves it as the job's first failure, on whichever rank that was.
+
+        If the job cannot act on a stop signal, `before_giving_up` gets it, and then the process ends.
+        """
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.world > 1:
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(cores_of_rank(self.hardware.per_node))
-            store, _, _ = next(dist.rendezvous(self.address.rendezvous, self.rank, self.world))
-            self._store = dist.PrefixStore(f"vitmask/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+            self._store = meet(self.address, self.world, self.hardware.nodes)
             backend = "nccl" if self.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world)
-            self._group = dist.new_group(backend="gloo")
+            self._group = dist.new_group(backend="gloo", timeout=SLOWEST_RANK)
         try:
-            yield self
+            with self.watchdog.watching(self._store, before_giving_up):
+                yield self
         except Exception as error:
             raise FailedElsewhere(self.first_failure(error)) from error
         if self.world > 1:
             dist.destroy_process_group()
+
+    @contextmanager
+    def main_leaves_first(self) -> Iterator[None]:
+        """The others wait until rank 0 has been through this block, since their exit may get it killed."""
+        if self._store is not None and not self.is_main:
+            with suppress(RuntimeError):  # the store went with its host
+                self._store.wait(["left"], _TIME_TO_REQUEUE)
+        try:
+            yield
+        finally:
+            if self._store is not None and self.is_main:
+                with suppress(RuntimeError):
+                    self._store.set("left", "")
 
     def first_failure(self, error: BaseException) -> Failure:
         """When one rank fails, the others see only a closed connection. The store has the real error."""
@@ -61,12 +82,14 @@ class Ranks:
         return failure
 
     def gather(self, value: Value) -> list[Value]:
+        self.watchdog.advance()
         values = [value] * self.world
         if self.world > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
     def from_main(self, value: Value) -> Value:
+        self.watchdog.advance()
         box = [value]
         if self.world > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
@@ -74,6 +97,7 @@ class Ranks:
 
     def largest(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks."""
+        self.watchdog.advance()
         if self.world == 1:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64)

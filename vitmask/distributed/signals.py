@@ -10,8 +10,9 @@ from typing import Any
 
 from vitmask.errors import Interrupted
 
-# Schedulers send the user signals ahead of a time limit.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers send these ahead of a time limit
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, *_WARNINGS)
+SECONDS_FOR_A_LATE_WARNING = 90.0
 
 
 class StopSignals:
@@ -21,28 +22,62 @@ class StopSignals:
     """
 
     def __init__(self) -> None:
-        self.received = 0
-        self._deferring = self._had_ctrl_c = False
+        self.received = 0  # the first
+        self.is_deferring = False
+        self._heard: set[int] = set()
         self._previous: dict[int, Any] = {}
+        self._scheduler: dict[int, Any] = {}  # submitit's handlers, until one has been called
 
     def __enter__(self) -> "StopSignals":
-        self._previous = {signum: signal.signal(signum, self._handle) for signum in STOP_SIGNALS}
+        for signum in STOP_SIGNALS:
+            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
+                self._previous[signum] = signal.signal(signum, self._handle)
+        self._scheduler = {
+            signum: handler
+            for signum in (signal.SIGTERM, *_WARNINGS)
+            if callable(handler := self._previous[signum])
+            and not isinstance(getattr(handler, "__self__", None), StopSignals)
+        }
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for signum, handler in self._previous.items():
-            signal.signal(signum, handler or signal.SIG_DFL)
-        if self.received == signal.SIGUSR2 and callable(self._previous[signal.SIGUSR2]):
-            signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues the job, now that it is saved
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.requeue(error.signum if isinstance(error, Interrupted) else 0, wait=True)
+        finally:
+            for signum, handler in self._previous.items():
+                signal.signal(signum, handler or signal.SIG_DFL)
+
+    @property
+    def can_requeue(self) -> bool:
+        return any(signum in self._scheduler for signum in _WARNINGS)
 
     def defer(self) -> None:
-        self._deferring = True
+        self.is_deferring = True
+
+    def requeue(self, stopped_by: int, *, wait: bool) -> None:
+        """Now that the run is saved, pass a scheduler's warning on to submitit, whose handler requeues it.
+
+        Args:
+            stopped_by: The signal that ended the run, which may have reached only another rank. Or 0.
+            wait: On preemption SIGTERM comes first, and submitit ignores it. Then wait for the warning.
+        """
+        if not self.can_requeue:
+            return
+        self.defer()
+        self._heard.add(stopped_by)
+        if wait and stopped_by == signal.SIGTERM and stopped_by in self._scheduler:
+            deadline = time.monotonic() + SECONDS_FOR_A_LATE_WARNING
+            while self._heard.isdisjoint(_WARNINGS) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        handlers, self._scheduler = self._scheduler, {}
+        for signum in self._heard & handlers.keys() & set(_WARNINGS):
+            handlers[signum](signum, None)
 
     def _handle(self, signum: int, frame: object) -> None:
-        first, insists = not self.received, self._had_ctrl_c and signum == signal.SIGINT
+        first, insists = not self.received, signum == signal.SIGINT and signum in self._heard
         self.received = self.received or signum
-        self._had_ctrl_c |= signum == signal.SIGINT
-        if insists or (first and not self._deferring):
+        self._heard.add(signum)
+        if insists or (first and not self.is_deferring):
             raise Interrupted(signum)
 
 

@@ -18,9 +18,11 @@ from vitmask.distributed.devices import RankAddress
 from vitmask.distributed.signals import STOP_SIGNALS, StopSignals, exit_with_parent, stop_signals_blocked
 from vitmask.errors import Interrupted
 from vitmask.failures import FailedElsewhere, Failure
+from vitmask.terminal import warn
 
 Work = Callable[[RankAddress, StopSignals], None]
-_GRACE_SECONDS = 10  # for the other ranks to notice a failure, and for rank 0 to record it
+_GRACE_SECONDS = 10  # for the other ranks to notice an ending, and for rank 0 to record it
+_SECONDS_TO_STOP = 900  # for ranks so stuck that their own watchdogs cannot run
 
 
 def supervise(work: Work, world: int, signals: StopSignals, start_method: str) -> None:
@@ -44,7 +46,7 @@ def supervise(work: Work, world: int, signals: StopSignals, start_method: str) -
             _kill(ranks)
     if isinstance(ending, Failure):
         raise FailedElsewhere(ending)
-    if signum := ending or signals.received:
+    if signum := signals.received or ending:
         raise Interrupted(signum)
 
 
@@ -63,17 +65,30 @@ def _watch(ranks: list[BaseProcess], reports: list[Connection], signals: StopSig
                 endings = {rank: _silent_death(rank, code), **endings}
         if None not in codes:
             break
-        if any(endings.values()) and deadline == float("inf"):
-            deadline = time.monotonic() + _GRACE_SECONDS
+        if any(endings.values()):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if signals.received and not forwarded:
-            forwarded = True
-            for process in ranks:
-                process.terminate()
+            forwarded, deadline = True, min(deadline, time.monotonic() + _SECONDS_TO_STOP)
+            _ask_to_stop(ranks)
         wait([process.sentinel for process in ranks if process.exitcode is None], timeout=0.1)
     return next(filter(None, endings.values()), 0)
 
 
-def _silent_death(rank: int, code: int) -> Failure:
+def _ask_to_stop(ranks: list[BaseProcess]) -> None:
+    for rank, process in enumerate(ranks):
+        process.terminate()
+        with suppress(psutil.Error):
+            if (
+                process.is_alive()
+                and (found := psutil.Process(process.pid)).status() == psutil.STATUS_STOPPED
+            ):
+                warn(f"Stopping, but waiting for rank {rank}. It was suspended, and is told to continue.")
+                found.resume()
+
+
+def _silent_death(rank: int, code: int) -> Failure | int:
+    if code - 128 in STOP_SIGNALS:  # its watchdog gave up, and has said why
+        return code - 128
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     hint = " If nobody killed it, the machine may have run out of memory." if code == -signal.SIGKILL else ""
     return Failure(f"Rank {rank} {how}.{hint}")
@@ -108,6 +123,7 @@ def _run_rank(work: Work, address: RankAddress, world: int, parent: int, report:
     report.send(ending)
     for child in multiprocessing.active_children():
         child.kill()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
     os._exit(0)  # tearing down a broken process group can hang

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from vitmask.distributed.signals import StopSignals
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
 from vitmask.runs.directory import Record, RunDirectory
@@ -14,7 +15,12 @@ from vitmask.terminal import say
 
 @contextmanager
 def running(
-    run: RunDirectory, record: Record, describe: Callable[[BaseException], Failure], *, wandb: bool
+    run: RunDirectory,
+    record: Record,
+    describe: Callable[[BaseException], Failure],
+    *,
+    wandb: bool,
+    signals: StopSignals | None = None,
 ) -> Iterator[None]:
     """A block during which the run is marked as running. `describe` puts an error that ends it into words."""
     run.write(record)
@@ -44,4 +50,5 @@ def running(
                 run.update(**ending)
         finally:
             if mirror is not None:
-                mirror.close(exit_code)
+                is_stopped = ending["status"] == "interrupted"
+                mirror.close(exit_code, lambda: is_stopped or bool(signals and signals.received))

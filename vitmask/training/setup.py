@@ -1,5 +1,6 @@
 """The set-up that training and evaluation share: from settings to a model and data that fit each other."""
 
+import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -72,13 +73,25 @@ def load_inputs(job: Job) -> tuple[Attention, Dataset]:
     return attention, open_dataset(data, own, need_train=job.kind == "train", outlined=native)
 
 
-def set_up(job: Job, ranks: Ranks, attention: Attention, dataset: Dataset, weights: Weights | None) -> Setup:
-    """Build the model and the data module, and say what they are."""
+def set_up(
+    job: Job,
+    ranks: Ranks,
+    attention: Attention,
+    dataset: Dataset,
+    weights: Weights | None,
+    *,
+    same_data: bool = False,
+) -> Setup:
+    """Build the model and the data module, and say what they are.
+
+    With `same_data`, the weights were trained on this data set, so numbered classes fit their head.
+    """
     settings = job.settings
     hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
     ranks.say(f"Data: {dataset.summary()}{hint}")
     design = choose_design(settings.model, weights, settings.data.image_size)
-    head = choose_head(settings.model, dataset.classes, weights, training=job.kind == "train")
+    training, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
+    head = choose_head(settings.model, dataset.classes, weights, training=training, indexed_heads=indexed)
     blueprint = ModelSettings.parse(design | {"grad_checkpointing": settings.model.grad_checkpointing})
     torch.manual_seed(derive_seed(settings.seed, "weights"))
     native = settings.input.name == "native"

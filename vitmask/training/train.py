@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from vitmask.data.pipeline.order import derive_seed
@@ -16,9 +17,10 @@ from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.recipe import recipe_of
 from vitmask.runs.resuming import earlier_run
 from vitmask.runs.status import running
+from vitmask.runs.wandb_access import require_valid_project
 from vitmask.settings import Settings
 from vitmask.settings.keys import flatten
-from vitmask.terminal import duration, progress, say
+from vitmask.terminal import duration, progress, say, some_of, warn
 from vitmask.training.build import build_module, build_run
 from vitmask.training.callbacks.run import RunCallback
 from vitmask.training.dry_run import dry_run
@@ -36,6 +38,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
     # Under torchrun, each rank has stamped a directory with its own clock.
     settings, run = job.settings, RunDirectory(ranks.from_main(job.path))
     vars(rank_zero_only)["rank"] = ranks.rank  # Lightning read it at import, before the ranks were forked
+    if wandb := settings.logger.mirrors_to_wandb and not settings.trainer.fast_dev_run:
+        require_valid_project(settings.logger.project)
     with ExitStack() as stack:
         if ranks.is_main:
             stack.enter_context(run.locked())
@@ -51,7 +55,10 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         start = find_start(settings, run, ranks)
 
         # Build all that can be refused, before anything is written.
-        setup = set_up(replace(job, settings=start.settings), ranks, attention, dataset, start.take_weights())
+        as_saved = replace(job, settings=start.settings)
+        setup = set_up(
+            as_saved, ranks, attention, dataset, start.take_weights(), same_data=start.has_same_data
+        )
         assert dataset.train is not None
         schedule = Schedule.of(settings, len(dataset.train.labels))
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
@@ -65,23 +72,24 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         trainer, callback = build_run(job, ranks, signals, run, setup, module, schedule, trial, start)
         ranks.say(
             f"Training: {schedule.steps:,} steps of {settings.data.batch_size:,} images, seed "
-            f"{settings.seed}, {ranks.hardware.summary()}{start.summary()}"
+            f"{settings.seed}, {ranks.hardware.summary()}{_host_summary(data.workers)}{start.summary()}"
         )
+
+        if ranks.is_main:
+            _rewind(run, start.step, earlier.get("first_step", 0) if earlier else start.step)
 
         # From here a signal waits for the end of the step. The run starts once that holds on every rank.
         signals.defer()
         ranks.barrier()
         if ranks.is_main:
-            run.rewind(start.step)
             record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
             record["attention"] |= trial.record()
             record["attention"]["options"] = sorted(getattr(attention.backend, "keywords", ()))
             record["unreadable"] = callback.metrics.unreadable.known
             if earlier:
                 record |= {key: earlier[key] for key in ("id", "created", "command", "cwd")}
-                record |= {"first_step": earlier.get("first_step", 0), "best": earlier.get("best")}
-            wandb = settings.logger.mirrors_to_wandb and not settings.trainer.fast_dev_run
-            stack.enter_context(running(run, record, ranks.first_failure, wandb=wandb))
+                record |= {"first_step": earlier.get("first_step", 0), "best": run.read().get("best")}
+            stack.enter_context(running(run, record, ranks.first_failure, wandb=wandb, signals=signals))
             loggers = callback.metrics.loggers
             stack.push(loggers.close)
             loggers.start(record["config"], run.rows() if loggers.loggers else [])
@@ -104,6 +112,21 @@ def _what_ranks_share(settings: Settings, record: Record) -> dict[str, Any]:
     facts |= {key: Path(str(facts[key])).name for key in facts if key.endswith(_ADDRESSES) and facts[key]}
     facts |= {"attention code": record["attention"]["fingerprint"], "model code": record["model_source"]}
     return facts | {"data": record["data"]["fingerprint"], "callbacks": list(settings.callbacks)}
+
+
+def _host_summary(workers: int) -> str:
+    threads = torch.get_num_threads()
+    loader = f" and {workers} loader worker{'s' * (workers > 1)}" if workers else ""
+    return f", {threads} thread{'s' * (threads > 1)}{loader} per process"
+
+
+def _rewind(run: RunDirectory, step: int, first_step: int) -> None:
+    run.rewind(step)
+    if missing := run.missing_steps(first_step, step):
+        warn(
+            f"{run.metrics.path} lacks step {some_of(map(str, missing))}, from before the checkpoint. The "
+            "weights are not affected, but the curve keeps that gap."
+        )
 
 
 def _finish(run: RunDirectory, callback: RunCallback, seconds: float) -> None:

@@ -89,6 +89,9 @@ class RunCallback(Checkpoint):
     def on_train_batch_start(self, *hook: Any) -> None:
         self.speed.stop_waiting()
 
+    def on_before_backward(self, *hook: Any) -> None:
+        self.ranks.watchdog.advance()
+
     def on_train_batch_end(self, *hook: Any) -> None:
         self.speed.start_waiting()
 
@@ -144,12 +147,10 @@ class RunCallback(Checkpoint):
         if self.checkpoints is None or step == self.saved_step:
             return
         callbacks = callback_state(self.trainer)  # on every rank, since a callback may gather its state
-        if self.ranks.is_main:
-            state = training_state(self.trainer, self.module) | {
-                "vitmask": self.about,
-                "callbacks": callbacks,
-            }
-            state |= {"unreadable": self.metrics.unreadable.known, "stop_requested": self.stop_requested}
-            self.checkpoints.save(state)
-        self.saved_step = step
-        self.ranks.barrier()  # no rank may exit, and have the others killed, before the file is whole
+        with self.ranks.watchdog.saving():
+            if self.ranks.is_main:
+                state = training_state(self.trainer, self.module) | {"vitmask": self.about}
+                state |= {"callbacks": callbacks, "stop_requested": self.stop_requested}
+                self.checkpoints.save(state | {"unreadable": self.metrics.unreadable.known})
+            self.saved_step = step
+            self.ranks.barrier()  # no rank may exit, and have the others killed, before the file is whole
