@@ -1,12 +1,10 @@
 """Fixtures that make `masked_safe` run one chosen kernel."""
 
-import ctypes
-
 import pytest
 
 from tests.attention.harness import in_c, qkv
 from tests.attention.kernels import C_KERNELS, OTHER_CPUS, PORTABLE_KERNELS, dtypes_of
-from vitmask.attention.backends.masked_safe import dispatch, portable, tiles
+from vitmask.attention.backends.masked_safe import dispatch, tiles
 from vitmask.attention.backends.masked_safe.cpu import build
 
 
@@ -16,7 +14,7 @@ def other_cpus(tmp_path_factory):
     for name, (instructions, flags) in OTHER_CPUS.items():
         target = tmp_path_factory.mktemp("kernel") / "attention.so"
         build.compile_to(target, instructions, *flags)
-        libraries[name] = ctypes.CDLL(str(target))
+        libraries[name] = build.load(target)
     return libraries
 
 
@@ -24,7 +22,9 @@ def use_c_kernel(name, request, monkeypatch):
     if name in OTHER_CPUS:
         library, own_library = request.getfixturevalue("other_cpus")[name], build.library
         dtypes = dtypes_of(name)
-        monkeypatch.setattr(dispatch, "_candidates", lambda _, dtype: [name] if dtype in dtypes else [])
+        monkeypatch.setattr(
+            dispatch, "_candidates", lambda _, dtype: ([name] if dtype in dtypes else [], None)
+        )
         monkeypatch.setattr(build, "library", lambda asked: library if asked == name else own_library(asked))
     return name
 
@@ -35,9 +35,7 @@ def c_kernel(request, monkeypatch):
 
 
 def use_portable_kernel(name, monkeypatch):
-    monkeypatch.setattr(dispatch, "_candidates", lambda device, dtype: [])
-    monkeypatch.setattr(portable, "cpu_has_bf16", lambda: name == "bf16 products")
-    monkeypatch.setattr(portable, "_MIN_SCORES_FOR_BF16", 0)
+    monkeypatch.setattr(dispatch, "_candidates", lambda device, dtype: ([], None))
     if name == "many tiles":
         monkeypatch.setattr(tiles, "_CPU_SCORES_PER_THREAD", 1)
         monkeypatch.setattr(tiles, "_MIN_ROWS", 4)

@@ -13,7 +13,7 @@ OTHER_CPUS = {
     "emulated amx": ("amx", EMULATED),
 }
 C_KERNELS = ["this cpu", *OTHER_CPUS]
-PORTABLE_KERNELS = ["one tile", "many tiles", "bf16 products"]
+PORTABLE_KERNELS = ["one tile", "many tiles"]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 

@@ -87,7 +87,7 @@ def test_without_a_compiler_the_portable_kernel_runs_and_says_so():
     program = (
         "import torch; from vitmask.attention import masked_safe\n"
         "x = torch.randn(1, 1, 4, 4, requires_grad=True)\n"
-        "for _ in range(2): print(masked_safe(x, x, x).grad_fn.next_functions[0][0].kernel)"
+        "for _ in range(2): print(masked_safe(x, x, x).grad_fn.kernel)"
     )
     env = os.environ | {"CC": "no-such-compiler"}
     result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)

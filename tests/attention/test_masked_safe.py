@@ -22,7 +22,7 @@ from tests.attention.harness import (
 )
 from tests.attention.kernels import DTYPES, on_kernels
 from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe import operators
+from vitmask.attention.backends.masked_safe import dispatch, operators
 from vitmask.errors import AttentionError
 
 
@@ -84,8 +84,9 @@ def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(kern
     assert_same_bits(run(masked_safe, dirty, mask, upstream.masked_fill(dead_queries, junk)), clean)
 
 
-def test_keys_beyond_the_last_causal_query_are_dead(portable_kernel):
-    tensors = qkv(queries=5)
+@on_kernels(*DTYPES[1:3])
+def test_keys_beyond_the_last_causal_query_are_dead(kernel_and_dtype):
+    tensors = qkv(queries=5, dtype=kernel_and_dtype)
     clean = run(masked_safe, tensors, is_causal=True)
     tensors[1][:, :, 5:] = tensors[2][:, :, 5:] = torch.nan
     assert_same_bits(run(masked_safe, tensors, is_causal=True), clean)
@@ -184,9 +185,11 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
-def test_memory_is_linear_and_sdpa_is_never_called(options, monkeypatch):
+@pytest.mark.parametrize("in_c", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_memory_is_linear_and_sdpa_is_never_called(options, in_c, monkeypatch):
     for name in ("forward", "backward"):  # a dispatch mode would otherwise see one opaque operator
         monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
+    monkeypatch.setattr(dispatch, "_candidates", dispatch._candidates if in_c else lambda *_: ([], None))
     largest = []
     for length in (1024, 4096):
         mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from vitmask.attention.call import PAD_INSTEAD, plain_mask
 from vitmask.attention.masks import allowed_by, require_mask_dtype
+from vitmask.errors import AttentionError
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None, dim: int = -1) -> Tensor:
@@ -19,6 +21,9 @@ def masked_softmax(scores: Tensor, mask: Tensor | None, dim: int = -1) -> Tensor
     """
     if mask is None:
         return scores.softmax(dim)
+    if scores.is_nested or mask.is_nested:
+        raise AttentionError(f"masked_softmax takes no nested tensors. {PAD_INSTEAD}")
+    mask = plain_mask(mask, scores.device)
     require_mask_dtype(mask)
     logits = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if mask.is_floating_point():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vitmask.attention import masked_softmax
+from vitmask.attention.call import without_autocast
 
 
 class Linear(nn.Module):
@@ -17,7 +18,7 @@ class Linear(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None) -> Tensor:
         wide = torch.promote_types(value.dtype, torch.float32)
-        with torch.autocast(value.device.type, enabled=False):
+        with without_autocast(value.device):
             q, k = _phi(query.to(wide)), _phi(key.to(wide))
             # A column of ones gives each row's total.
             v = torch.cat([value.to(wide), torch.ones_like(value[..., :1])], dim=-1)

@@ -1,13 +1,15 @@
 """Attention sinks: a learned logit for each head joins the softmax, so that a head can attend to nothing.
 
 Source: OpenAI, gpt-oss model card, https://arxiv.org/abs/2508.10925
+
+The sink is one more key and value, both zero, so that its score is its bias.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Site, attention_scores, mask_as_bias
+from vitmask.attention import Site, mask_as_bias, masked_safe
 
 
 class Sinks(nn.Module):
@@ -26,7 +28,7 @@ class Sinks(nn.Module):
         dropout_p: float = 0.0,
         scale: float | None = None,
     ) -> Tensor:
-        scores = attention_scores(query, key, scale) + mask_as_bias(attn_mask)  # (B, H, L, S)
-        sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
-        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-        return F.dropout(weights, dropout_p).to(value.dtype) @ value
+        bias = self.sinks.new_zeros(len(self.sinks), 1, key.shape[-2]) + mask_as_bias(attn_mask)
+        bias = torch.cat([bias, self.sinks[:, None, None].expand(*bias.shape[:-1], 1)], dim=-1)
+        key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
+        return masked_safe(query, key, value, bias, dropout_p, scale=scale)

@@ -34,8 +34,12 @@ class Window(nn.Module):
     ) -> Tensor:
         positions, prefix, reach = context.positions, context.prefix_tokens, self.size // 2
         centres = positions.minimum(positions.amax(1, keepdim=True) - reach).clamp(min=reach)
-        near = ((centres[:, :, None] - positions[:, None, :]).abs() <= reach).all(-1)
-        mask = F.pad(near, (prefix, 0, prefix, 0), value=True)[:, None]
+        down, across = (
+            (place[:, None, :] >= centre[:, :, None] - reach)
+            & (place[:, None, :] <= centre[:, :, None] + reach)
+            for place, centre in zip(positions.unbind(-1), centres.unbind(-1), strict=True)
+        )
+        mask = F.pad(down & across, (prefix, 0, prefix, 0), value=True)[:, None]
         if attn_mask is not None:
             mask = torch.where(mask, mask_as_bias(attn_mask), -torch.inf)
         return masked_safe(query, key, value, mask, dropout_p, scale=scale)

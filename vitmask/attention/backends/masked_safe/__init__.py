@@ -1,5 +1,5 @@
 """`masked_safe`: attention that masks cannot break.
 
-`function` checks a call, `operators` runs its two passes, and `dispatch` chooses the kernel for them:
-`triton` on a GPU, `cpu` in C, or `portable` in plain torch operations.
+`function` checks a call, `autograd` ties its two passes together, and `operators` runs them. `dispatch`
+chooses their kernel: `triton` on a GPU, `cpu` in C, or `portable` in plain torch operations.
 """

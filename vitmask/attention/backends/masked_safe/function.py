@@ -1,14 +1,12 @@
-"""The `masked_safe` function and its autograd rule. docs/attention.md lists its guarantees."""
+"""The `masked_safe` function. docs/attention.md lists its guarantees."""
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from vitmask.attention.backends.masked_safe import operators
-from vitmask.attention.backends.masked_safe.dispatch import kernel_for
+from vitmask.attention.backends.masked_safe.autograd import attend
+from vitmask.attention.backends.masked_safe.dropout import draw_seeds
+from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.call import Call
 from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
 from vitmask.errors import AttentionError
@@ -39,53 +37,27 @@ def masked_safe(
     Returns:
         (..., L, Ev), as from torch's `scaled_dot_product_attention`.
     """
-    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_autocast_sees_it()
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_sdpa_sees_it()
     call = call.with_repeated_heads()
     batch = _validated_batch_shape(call)
-    query, key, value = (_as_4d(tensor.expand(*batch, -1, -1), batch) for tensor in call[:3])
-    if attn_mask is not None:
-        if not attn_mask.requires_grad:
-            attn_mask = without_broadcast_copies(attn_mask)
-        attn_mask = _as_4d(attn_mask, batch)
-    # Backward redraws the dropped weights from this seed, so that no (L, S) tensor is kept.
-    seed = torch.randint(2**62, (), device="cpu") if dropout_p > 0 else None
-    output = _MaskedSafe.apply(query, key, value, attn_mask, seed, dropout_p, is_causal, call.softmax_scale())
-    return output.reshape(*batch, *output.shape[-2:])
-
-
-class _MaskedSafe(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        seed: Tensor | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float,
-    ) -> Tensor:
-        ctx.mask_needs_grad = mask is not None and mask.requires_grad
-        ctx.options = (dropout_p, is_causal, scale, ctx.mask_needs_grad)
-        output, row_stats, mask_copy = operators.forward(query, key, value, mask, seed, *ctx.options)
-        mask = None if mask is None else mask_copy
-        ctx.save_for_backward(query, key, value, mask, seed, output, row_stats)
-        if not torch.compiler.is_compiling():
-            ctx.kernel = kernel_for(query, key, value, mask, dropout_p, is_causal, ctx.mask_needs_grad)
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        *grads, grad_mask = operators.backward(grad_output, *ctx.saved_tensors, *ctx.options)
-        return *grads, grad_mask if ctx.mask_needs_grad else None, None, None, None, None
+    query, key, value, mask = call[:4]
+    if len(batch) != 2 or not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        query, key, value = (_as_4d(tensor.expand(*batch, -1, -1), batch) for tensor in call[:3])
+    if mask is not None:
+        mask = _as_4d(mask if mask.requires_grad else without_broadcast_copies(mask), batch)
+    seeds = draw_seeds(query) if dropout_p > 0 else None
+    options = float(dropout_p), bool(call.is_causal), float(call.softmax_scale())
+    output = attend(
+        KernelCall(query, key, value, mask, seeds, *options, mask is not None and mask.requires_grad)
+    )
+    return output if len(batch) == 2 else output.reshape(*batch, *output.shape[-2:])
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     """(..., rows, columns) -> (B, H, rows, columns), keeping broadcast axes at size 1 where possible."""
     rank = max(len(batch), 2) + 2
-    tensor = tensor.reshape((1,) * (rank - tensor.ndim) + tuple(tensor.shape))
+    if tensor.ndim < rank:
+        tensor = tensor[(None,) * (rank - tensor.ndim)]
     if rank > 4 and math.prod(tensor.shape[:-3]) != 1:
         tensor = tensor.expand(*batch[:-1], -1, -1, -1)
     return tensor.flatten(0, -4)
@@ -98,6 +70,11 @@ def _validated_batch_shape(call: Call) -> tuple[int, ...]:
             f"query, key and value need one floating-point dtype, but are {query.dtype}, {key.dtype} and "
             f"{value.dtype}. Cast them, or call under autocast."
         )
+    if not query.device == key.device == value.device == (query if mask is None else mask).device:
+        places = (
+            f"{name} on {t.device}" for name, t in zip(call._fields, call[:4], strict=False) if t is not None
+        )
+        raise AttentionError(f"Attention needs its tensors on one device, but has {', '.join(places)}.")
     if not 0 <= call.dropout_p <= 1:
         raise AttentionError(f"dropout_p must be between 0 and 1, but is {call.dropout_p}.")
     batch = _broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
@@ -124,6 +101,8 @@ def _validated_batch_shape(call: Call) -> tuple[int, ...]:
 
 def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
     """Like torch.broadcast_shapes, but None on a mismatch, and without its import of SymPy."""
+    if all(shape == shapes[0] for shape in shapes[1:]):
+        return tuple(shapes[0])
     result = [1] * max(len(shape) for shape in shapes)
     for shape in shapes:
         for axis in range(-len(shape), 0):

@@ -21,6 +21,11 @@ class KernelCall(NamedTuple):
     scale: float
     mask_needs_grad: bool
 
+    def without_idle_gradient(self) -> "KernelCall":
+        """Softmax ignores a shift of a whole row, so a mask of one column has a gradient of exactly zero."""
+        is_idle = self.mask_needs_grad and self.mask is not None and self.mask.shape[3] == 1
+        return self._replace(mask_needs_grad=False) if is_idle else self
+
 
 class Kernel(Protocol):
     """Each result is laid out by `empty_result`, and every element of it is written."""

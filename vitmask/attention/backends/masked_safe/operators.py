@@ -1,95 +1,137 @@
-"""`masked_safe`'s forward and backward pass, as custom operators that torch.compile does not look into."""
+"""`masked_safe`'s forward and backward pass, as operators that torch's tracers and compiler do not look into.
 
-from collections.abc import Callable
+Both take the fields of a `KernelCall`. An operator cannot return None, so an absent tensor is an empty one.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitmask.attention._compat import in_dispatch_mode
-from vitmask.attention.backends.masked_safe.dispatch import PORTABLE, fast_kernel, kernel_for
+from vitmask.attention.backends.masked_safe.dispatch import announce, choose
+from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.layout import empty_result
-from vitmask.attention.backends.masked_safe.portable import PortableKernel
+
+_CALL = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, "
+    "float dropout_p, bool is_causal, float scale, bool mask_needs_grad"
+)
+Dims = tuple[int | None, ...]  # where vmap's axis is in each tensor
 
 
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float,
-    mask_needs_grad: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, row statistics for the backward pass, and a private copy of the mask.
 
     The copy is made here, inside the operator, where a compiler cannot optimise it away.
     """
-    row_stats, mask_copy = _empty_extras(query, mask)
-    if mask is not None:
-        mask = mask_copy.copy_(mask)
-    if (name := kernel_for(query, key, value, mask, dropout_p, is_causal, mask_needs_grad)) != PORTABLE:
-        return fast_kernel(name, query, key, value, mask, scale).forward(row_stats), row_stats, mask_copy
-    with torch.autocast(query.device.type, enabled=False):
-        output = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale).forward()
-    return output, row_stats, mask_copy
+    call = KernelCall(*fields)
+    mask_copy = _empty_mask_copy(call)
+    if call.mask is not None:
+        call = call._replace(mask=mask_copy.copy_(call.mask))
+    choice = choose(call := call.without_idle_gradient())
+    announce(choice)
+    return *choice.kernel.forward(call), mask_copy
 
 
-def _backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    output: Tensor,
-    row_stats: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float,
-    mask_needs_grad: bool,
-) -> list[Tensor]:
-    if (name := kernel_for(query, key, value, mask, dropout_p, is_causal, mask_needs_grad)) != PORTABLE:
-        grads = fast_kernel(name, query, key, value, mask, scale).backward(grad_output, output, row_stats)
-        return [*grads, row_stats.new_empty(0)]
-    with torch.autocast(query.device.type, enabled=False):
-        kernel = PortableKernel(query, key, value, mask, seed, dropout_p, is_causal, scale)
-        return kernel.backward(grad_output, mask_needs_grad)
+def _backward(upstream: Tensor, output: Tensor, row_stats: Tensor, *fields: Any) -> tuple[Tensor, ...]:
+    asked = KernelCall(*fields)
+    call = asked.without_idle_gradient()
+    grad_query, grad_key, grad_value, grad_mask = choose(call).kernel.backward(
+        call, upstream, output, row_stats
+    )
+    return grad_query, grad_key, grad_value, _zero_mask_gradient(asked) if grad_mask is None else grad_mask
 
 
-def _empty_extras(query: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    row_stats = query.new_empty(*query.shape[:3], 2, dtype=torch.float32)
-    return row_stats, query.new_empty(0) if mask is None else mask.new_empty(mask.shape)
+def _empty_mask_copy(call: KernelCall) -> Tensor:
+    return call.query.new_empty(0) if call.mask is None else call.mask.new_empty(call.mask.shape)
 
 
-def _forward_shapes(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_result(query, value.shape[3]), *_empty_extras(query, mask)
+def _zero_mask_gradient(call: KernelCall) -> Tensor:
+    shape = call.mask.shape if call.mask is not None and call.mask_needs_grad else (0,)
+    return call.query.new_zeros(shape, dtype=torch.promote_types(call.query.dtype, torch.float32))
 
 
-def _backward_shapes(
-    grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any
-) -> list[Tensor]:
-    mask_shape = mask.shape if mask is not None and rest[-1] else (0,)
-    grad_mask = query.new_empty(mask_shape, dtype=torch.promote_types(query.dtype, torch.float32))
-    return [*map(empty_result, (query, key, value)), grad_mask]
+def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = KernelCall(*fields)
+    row_stats = call.query.new_empty(*call.query.shape[:3], 2, dtype=torch.float32)
+    return empty_result(call.query, call.value.shape[3]), row_stats, _empty_mask_copy(call)
 
 
-def _operator(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
-    operator = torch.library.custom_op(f"vitmask::{name}", run, mutates_args=())
-    operator.register_fake(shapes)
-
-    def call(*args: Any) -> Any:
-        # Eager calls skip the dispatcher: its first use imports the whole compiler. A tracer or selective
-        # checkpointing must see one operator, since it would miss what a kernel writes in place.
-        is_watched = torch.compiler.is_compiling() or in_dispatch_mode()
-        return operator(*args) if is_watched else run(*args)
-
-    return call
+def _backward_shapes(upstream: Tensor, output: Tensor, row_stats: Tensor, *fields: Any) -> tuple[Tensor, ...]:
+    return *map(empty_result, fields[:3]), _zero_mask_gradient(KernelCall(*fields))
 
 
-forward = _operator("masked_safe_forward", _forward, _forward_shapes)
-backward = _operator("masked_safe_backward", _backward, _backward_shapes)
+def _forward_vmap(info: Any, dims: Dims, *fields: Any) -> tuple[tuple[Tensor, ...], Dims]:
+    call, sizes, mask_batch = _folded_call(info.batch_size, dims, fields)
+    output, row_stats, mask_copy = forward(*call)
+    if mask_batch is not None:
+        mask_copy = mask_copy.unflatten(0, sizes)[:, :mask_batch]
+    results = output.unflatten(0, sizes), row_stats.unflatten(0, sizes), mask_copy
+    return results, (0, 0, None if mask_batch is None else 0)
+
+
+def _backward_vmap(info: Any, dims: Dims, *arguments: Any) -> tuple[tuple[Tensor, ...], Dims]:
+    call, sizes, mask_batch = _folded_call(info.batch_size, dims[3:], arguments[3:])
+    *grads, grad_mask = backward(*(_folded(arguments[i], dims[i], sizes) for i in range(3)), *call)
+    if call.mask_needs_grad:
+        grad_mask = grad_mask.unflatten(0, sizes).sum_to_size(sizes[0], mask_batch, *grad_mask.shape[1:])
+    results = *(grad.unflatten(0, sizes) for grad in grads), grad_mask
+    return results, (0, 0, 0, 0 if call.mask_needs_grad else None)
+
+
+def _folded_call(
+    count: int, dims: Dims, fields: Sequence[Any]
+) -> tuple[KernelCall, tuple[int, int], int | None]:
+    """vmap's `count` calls as one larger batch.
+
+    Returns:
+        That call; `count` and each call's batch size; and the mask's batch size, or None if it is not folded.
+    """
+
+    def batch_of(index: int) -> int:
+        return fields[index].shape[1 if dims[index] == 0 else 0]
+
+    call, sizes = KernelCall(*fields), (count, batch_of(0))
+    shares_mask = call.mask is None or (dims[3] is None and batch_of(3) == 1 and not call.mask_needs_grad)
+    return (
+        call._replace(
+            **{
+                name: _folded(field, dim, sizes)
+                for name, field, dim in zip(call._fields, fields, dims, strict=True)
+                if isinstance(field, Tensor) and not (name == "mask" and shares_mask)
+            }
+        ),
+        sizes,
+        None if shares_mask else batch_of(3),
+    )
+
+
+def _folded(tensor: Tensor, dim: int | None, sizes: tuple[int, int]) -> Tensor:
+    tensor = tensor[None] if dim is None else tensor.movedim(dim, 0)
+    return tensor.expand(*sizes, *tensor.shape[2:]).flatten(0, 1)
+
+
+def _operator(
+    name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any], vmap: Callable[..., Any]
+) -> Any:
+    # Not torch.library.custom_op, whose first call imports the whole compiler.
+    torch.library.define(
+        f"vitmask::{name}", schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    )
+    torch.library.impl(f"vitmask::{name}", "default", run)
+    torch.library.register_fake(f"vitmask::{name}", shapes)
+    torch.library.register_vmap(f"vitmask::{name}", vmap)
+    return getattr(torch.ops.vitmask, name).default
+
+
+forward = _operator(
+    "masked_safe_forward", f"({_CALL}) -> (Tensor, Tensor, Tensor)", _forward, _forward_shapes, _forward_vmap
+)
+backward = _operator(
+    "masked_safe_backward",
+    f"(Tensor upstream, Tensor output, Tensor row_stats, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_shapes,
+    _backward_vmap,
+)

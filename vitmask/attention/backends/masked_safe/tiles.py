@@ -43,13 +43,12 @@ class HeadGroup:
         return _broadcast_slice(mask, self.batch, self.heads, rows, slice(keys))
 
 
-def head_groups(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, threads: int
-) -> Iterator[HeadGroup]:
+def head_groups(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Iterator[HeadGroup]:
     """Every group of heads that has something to attend to."""
     (batch, heads, queries), keys = query.shape[:3], key.shape[2]
     if 0 in (batch, heads, queries, keys):
         return
+    threads = torch.get_num_threads() if query.is_cpu else 1
     budget = _CPU_SCORES_PER_THREAD * threads if query.is_cpu else _ACCELERATOR_SCORES
     # bmm gives whole matrices to threads, so a group holds a multiple of their number.
     size = max(threads, budget // (queries * keys) // threads * threads)

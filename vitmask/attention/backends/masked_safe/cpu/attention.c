@@ -1,24 +1,11 @@
 // `masked_safe` on a CPU. One thread computes a whole head, so the bits do not depend on the thread count.
-// Dead queries and keys are never read. A block holds whole rows of scores, so its softmax is the ordinary
-// one, and the backward pass just repeats it. R is the rows of a block, S the live keys and E the width.
+// Dead queries and keys are never read. A block holds whole rows of scores, less the keys that none of its
+// queries sees, so its softmax is the ordinary one, and the backward pass just repeats it.
+// R is the rows of a block and C its columns, S the live keys and E the width.
 #include <omp.h>
 
-#include "masks.h"
-#include "products.h"
-
-#define BLOCK_ROWS 64
-
-// launch.py mirrors this.
-typedef struct {
-  Tensor query, key, value, mask;
-  Tensor output;  // in the backward pass, its gradient
-  Tensor grad_query, grad_key, grad_value;
-  float query_scale, score_scale;  // their product is the softmax scale
-} Call;
-
-static Positions block_at(Positions all, Size first) {
-  return (Positions){all.index + first, smaller(BLOCK_ROWS, all.count - first)};
-}
+#include "mask_gradient.h"
+#include "softmax.h"
 
 static Matrix gather_transposed(Scratch *scratch, Tensor tensor, Positions rows) {
   Matrix matrix = empty(scratch, columns_in(tensor), rows.count);
@@ -31,41 +18,6 @@ static void scatter_transposed(Scratch scratch, Tensor tensor, Positions rows, M
   scatter(tensor, rows, transposed(&scratch, matrix), factor);
 }
 
-// Leaves e^(score - top) in place of the scores, and gives the share of each row's top weight.
-static void exponentiate(Matrix scores, float scale, const Live *live, Positions block, float *shares) {
-  Size vectors = scores.columns / LANES;
-  for (Size i = 0; i < block.count; i++) {
-    Floats *row = (Floats *)row_of(scores, i);
-    if (scale != 1)
-      for (Size v = 0; v < vectors; v++) row[v] *= scale;
-    if (live->has_bias) add_bias(live, block.index[i], row, vectors);
-    for (Size j = live->keys.count; j < scores.columns; j++) ((float *)row)[j] = -INFINITY;
-  }
-  for (Size i = 0; i < block.count; i++) {
-    Floats *row = (Floats *)row_of(scores, i), total = {0};
-    float top = largest_of(row, vectors);
-    for (Size v = 0; v < vectors; v++) total += row[v] = exp_of_negative(row[v] - top);
-    shares[i] = 1 / sum_of_lanes(total);
-  }
-  clear_from(scores, block.count);
-}
-
-static void scale_rows(Matrix matrix, Size rows, const float *factors) {
-  for (Size i = 0; i < rows; i++)
-    for (Size v = 0; v < matrix.columns / LANES; v++) ((Floats *)row_of(matrix, i))[v] *= factors[i];
-}
-
-// Turns the gradient of the weights into that of the scores.
-static void softmax_backward(Matrix gradient, Matrix weights) {
-  Size vectors = weights.columns / LANES;
-  for (Size i = 0; i < weights.rows; i++) {
-    Floats *row = (Floats *)row_of(gradient, i), *weight = (Floats *)row_of(weights, i), total = {0};
-    for (Size v = 0; v < vectors; v++) total += weight[v] * row[v];
-    float mean = sum_of_lanes(total);
-    for (Size v = 0; v < vectors; v++) row[v] = weight[v] * (row[v] - mean);
-  }
-}
-
 static void forward_head(const Call *call, const Live *live, Scratch head) {
   zero_other_rows(call->output, live->queries);
   Matrix key_t = as_right(gather_transposed(&head, call->key, live->keys));  // (E, S)
@@ -73,22 +25,24 @@ static void forward_head(const Call *call, const Live *live, Scratch head) {
 
   for (Size first = 0; first < live->queries.count; first += BLOCK_ROWS) {
     Scratch scratch = head;
-    Positions block = block_at(live->queries, first);
-    Matrix query = gather(&scratch, call->query, block, call->query_scale);  // (R, E)
-    Matrix weights = product(&scratch, as_left(query), key_t);               // (R, S)
+    Block block = find_block(&scratch, call, live, first);
+    Size rows = block.queries.count;
+    Matrix query = gather(&scratch, call->query, block.queries, call->query_scale);  // (R, E)
+    Matrix weights = product_by_key(&scratch, &block, as_left(query), key_t);        // (R, C)
     float shares[BLOCK_ROWS], powers[BLOCK_ROWS];
-    exponentiate(weights, call->score_scale, live, block, shares);
+    exponentiate(scratch, call, live, &block, weights, shares);
     // Tied weights of 1/n would all round to bf16 the same way. So only a power of two is applied before the
     // product, which is exact and keeps the sums from overflowing, and the rest after it.
-    for (Size i = 0; i < block.count; i++) shares[i] /= powers[i] = power_of_two_below(shares[i]);
-    scale_rows(weights, block.count, powers);
-    Matrix output = product(&scratch, as_left(weights), value);
-    scale_rows(output, block.count, shares);
-    scatter(call->output, block, output, 1);
+    for (Size i = 0; i < rows; i++) shares[i] /= powers[i] = power_of_two_below(shares[i]);
+    scale_rows(weights, rows, powers);
+    drop(scratch, call, &block, weights);
+    Matrix output = product_over_keys(&scratch, &block, as_left(weights), value);
+    scale_rows(output, rows, shares);
+    scatter(call->output, block.queries, output, call->dropout_rescale);
   }
 }
 
-static void backward_head(const Call *call, const Live *live, Scratch head) {
+static void backward_head(const Call *call, const Live *live, Turn turn, Scratch head) {
   zero_other_rows(call->grad_query, live->queries);
   zero_other_rows(call->grad_key, live->keys);
   zero_other_rows(call->grad_value, live->keys);
@@ -101,53 +55,61 @@ static void backward_head(const Call *call, const Live *live, Scratch head) {
 
   for (Size first = 0; first < live->queries.count; first += BLOCK_ROWS) {
     Scratch scratch = head;
-    Positions block = block_at(live->queries, first);
-    Matrix query = gather(&scratch, call->query, block, call->query_scale);  // (R, E)
-    Matrix upstream = gather(&scratch, call->output, block, 1);
+    Block block = find_block(&scratch, call, live, first);
+    Matrix query = gather(&scratch, call->query, block.queries, call->query_scale);  // (R, E)
+    Matrix upstream = gather(&scratch, call->output, block.queries, 1);
     Matrix query_t = as_left(transposed(&scratch, query));  // (E, R)
     Matrix upstream_t = as_left(transposed(&scratch, upstream));
 
-    Matrix weights = product(&scratch, as_left(query), key_t);  // (R, S)
+    Matrix weights = product_by_key(&scratch, &block, as_left(query), key_t);  // (R, C)
     float shares[BLOCK_ROWS];
-    exponentiate(weights, call->score_scale, live, block, shares);
-    scale_rows(weights, block.count, shares);
-    Matrix grad_scores = product(&scratch, as_left(upstream), value_t);
-    softmax_backward(grad_scores, weights);
+    exponentiate(scratch, call, live, &block, weights, shares);
+    scale_rows(weights, block.queries.count, shares);
+    Matrix grad_scores = product_by_key(&scratch, &block, as_left(upstream), value_t);
+    softmax_backward(scratch, call, &block, grad_scores, weights);
+    if (call->grad_mask.dtype != ABSENT) add_mask_gradient(scratch, call->grad_mask, turn, &block, grad_scores);
 
-    add_product(grad_value_t, upstream_t, as_right(weights));
-    Matrix grad_query = product(&scratch, as_left_in(weights, grad_scores), key);
-    scatter(call->grad_query, block, grad_query, call->query_scale * call->score_scale);
-    add_product(grad_key_t, query_t, as_right(grad_scores));
+    add_product_by_key(grad_value_t, &block, upstream_t, as_right(weights));
+    Matrix grad_query = product_over_keys(&scratch, &block, as_left_in(weights, grad_scores), key);
+    scatter(call->grad_query, block.queries, grad_query, call->query_scale * call->score_scale);
+    add_product_by_key(grad_key_t, &block, query_t, as_right(grad_scores));
   }
+  pass_on_rows(turn, rows_in(call->query));
   scatter_transposed(head, call->grad_key, live->keys, grad_key_t, call->score_scale);
-  scatter_transposed(head, call->grad_value, live->keys, grad_value_t, 1);
+  scatter_transposed(head, call->grad_value, live->keys, grad_value_t, call->dropout_rescale);
 }
 
 // What one thread needs in the backward pass. The forward pass needs less.
-Size scratch_floats(const Call *call) {
+static Size scratch_floats(const Call *call) {
   Size keys = rows_in(call->key), width = larger(columns_in(call->key), columns_in(call->value));
+  Size lists = round_up(rows_in(call->query), 16) + 4 * round_up(keys, 32) + floats_for_spans(keys);
   Size head = floats_in(keys, width) + 4 * floats_in(width, keys);
   Size block =
       3 * floats_in(BLOCK_ROWS, width) + 2 * floats_in(width, BLOCK_ROWS) + 2 * floats_in(BLOCK_ROWS, keys);
-  return floats_for_live(rows_in(call->query), keys) + head + larger(block, floats_in(keys, width));
+  return lists + head + larger(block, floats_in(keys, width));
 }
 
-// `memory` holds `scratch_floats` for each thread.
+// Each thread's scratch, and a counter for each head.
+Size memory_floats(const Call *call, int threads) {
+  return threads * scratch_floats(call) + call->query.sizes[0] * call->query.sizes[1];
+}
+
 void run(const Call *call, bool backward, float *memory, int threads) {
-  Size heads = call->query.sizes[1], floats = scratch_floats(call);
+  Size heads = call->query.sizes[1], pairs = call->query.sizes[0] * heads, floats = scratch_floats(call);
+  atomic_int *rows_done = memset(memory + threads * floats, 0, pairs * sizeof *rows_done);
 #pragma omp parallel num_threads(threads)
   {
     float *own = memory + omp_get_thread_num() * floats;
     begin_products();
-#pragma omp for schedule(dynamic) nowait
-    for (Size pair = 0; pair < call->query.sizes[0] * heads; pair++) {
-      Call one = *call;
-      Tensor *tensors[] = {&one.query,  &one.key,        &one.value,    &one.mask,
-                           &one.output, &one.grad_query, &one.grad_key, &one.grad_value};
-      for (int i = 0; i < 8; i++) *tensors[i] = at_head(*tensors[i], pair / heads, pair % heads);
+    // Heads start in rising order, so one that waits for its turn waits for one that is running.
+#pragma omp for schedule(monotonic : dynamic) nowait
+    for (Size pair = 0; pair < pairs; pair++) {
+      Size batch = pair / heads, head = pair % heads;
+      Call one = for_head(*call, batch, head);
       Scratch scratch = {own, own + floats};
-      Live live = find_live(&scratch, one.mask, rows_in(one.query), rows_in(one.key));
-      (backward ? backward_head : forward_head)(&one, &live, scratch);
+      Live live = find_live(&scratch, &one);
+      if (backward) backward_head(&one, &live, turn_of(call, rows_done, batch, head), scratch);
+      else forward_head(&one, &live, scratch);
     }
     end_products();
   }

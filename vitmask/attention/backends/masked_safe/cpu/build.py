@@ -36,7 +36,13 @@ def library(instructions: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="vitmask-") as folder:
         target = Path(folder) / f"{instructions}.so"
         compile_to(target, instructions, "-march=native")
-        return ctypes.CDLL(str(target))
+        return load(target)
+
+
+def load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    loaded.memory_floats.restype = ctypes.c_int64
+    return loaded
 
 
 def compile_to(target: Path, instructions: str, *flags: str) -> None:

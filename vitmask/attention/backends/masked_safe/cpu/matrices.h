@@ -23,6 +23,14 @@ typedef struct {
 
 INLINE float *row_of(Matrix matrix, Size row) { return matrix.data + row * matrix.stride; }
 
+INLINE Matrix some_rows(Matrix matrix, Size first, Size count) {
+  return (Matrix){row_of(matrix, first), count, matrix.columns, matrix.stride};
+}
+
+INLINE Matrix some_columns(Matrix matrix, Size first, Size count) {
+  return (Matrix){matrix.data + first, matrix.rows, count, matrix.stride};
+}
+
 // Long rows are an odd number of cache lines apart, or a column would fall into one set of the cache.
 static Size stride_for(Size columns) { return columns > 128 ? round_up(columns, 32) + 16 : columns; }
 

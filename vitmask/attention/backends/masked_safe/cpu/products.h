@@ -8,6 +8,8 @@
 #ifdef BF16_PAIRS
 #include <immintrin.h>
 
+#define PER_WORD 2  // values in each word of an operand
+
 // A left operand pairs neighbouring columns. It overwrites `space`, which may be the matrix itself.
 static Matrix as_left_in(Matrix space, Matrix matrix) {
   for (Size i = 0; i < matrix.rows; i++)
@@ -27,6 +29,7 @@ static Matrix as_right(Matrix matrix) {
   return matrix;
 }
 #else
+#define PER_WORD 1
 static Matrix as_left_in(Matrix space, Matrix matrix) { return (void)space, matrix; }
 static Matrix as_right(Matrix matrix) { return matrix; }
 #endif
@@ -142,11 +145,3 @@ static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate) {
 }
 
 #endif
-
-static Matrix product(Scratch *scratch, Matrix left, Matrix right) {
-  Matrix out = empty(scratch, left.rows, right.columns);
-  multiply(out, left, right, false);
-  return out;
-}
-
-static void add_product(Matrix out, Matrix left, Matrix right) { multiply(out, left, right, true); }

@@ -1,11 +1,14 @@
 // Move the live rows of one head between torch's tensors and scratch matrices.
 #pragma once
 
+#include <stdbool.h>
+
 #include "matrices.h"
 
-typedef enum { ABSENT, BOOLEAN, BF16, FLOAT32 } Dtype;
+typedef enum { ABSENT, BOOLEAN, BF16, FLOAT32, INT32 } Dtype;
 
-// (B, H, rows, columns), with strides in bytes. Only a mask's columns may be apart. launch.py mirrors this.
+// (B, H, rows, columns). Strides are in bytes, and 0 along an axis of size 1. Only a mask's columns may be
+// apart. launch.py mirrors this.
 typedef struct {
   char *data;
   Size dtype, sizes[4], strides[4];
@@ -16,6 +19,23 @@ typedef struct {
   int32_t *index;
   Size count;
 } Positions;
+
+INLINE Positions some_of(Positions all, Size first, Size at_most) {
+  return (Positions){all.index + first, smaller(at_most, all.count - first)};
+}
+
+INLINE bool is_unbroken(Positions rows) { return rows.index[rows.count - 1] - rows.index[0] == rows.count - 1; }
+
+static Size count_below(Positions rows, Size end) {
+  if (rows.index[rows.count - 1] < end) return rows.count;
+  Size low = 0, high = rows.count;
+  while (low < high) {
+    Size middle = (low + high) / 2;
+    if (rows.index[middle] < end) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
 
 INLINE Size rows_in(Tensor tensor) { return tensor.sizes[2]; }
 INLINE Size columns_in(Tensor tensor) { return tensor.sizes[3]; }
@@ -37,10 +57,7 @@ static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float fact
     if (tensor.dtype == FLOAT32)
       for (Size j = 0; j < width; j++) to[j] = ((const float *)from)[j] * factor;
     else
-      for (Size j = 0; j < width; j++) {
-        union { uint32_t bits; float value; } widened = {(uint32_t)((const uint16_t *)from)[j] << 16};
-        to[j] = widened.value * factor;
-      }
+      for (Size j = 0; j < width; j++) to[j] = from_bf16(((const uint16_t *)from)[j]) * factor;
   }
   return matrix;
 }

@@ -19,6 +19,7 @@
 typedef int64_t Size;
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef float Quad __attribute__((vector_size(16), aligned(4)));
 
@@ -64,6 +65,11 @@ INLINE Floats exp_of_negative(Floats x) {
 INLINE float power_of_two_below(float x) {
   union { float value; uint32_t bits; } number = {x};
   number.bits &= 0xFF800000;
+  return number.value;
+}
+
+INLINE float from_bf16(uint16_t half) {
+  union { uint32_t bits; float value; } number = {(uint32_t)half << 16};
   return number.value;
 }
 

@@ -1,0 +1,81 @@
+// From a block's scores to its weights, and back from their gradient, with the mask and dropout.
+#pragma once
+
+#include "dropout.h"
+
+static void add_bias(const Call *call, const Block *block, Size query, Size visible, Floats *scores,
+                     Size vectors, Floats *bias) {
+  EACH_SPAN(span, block)
+    read_bias(call, query, some_of(block->keys, span->column, span->count), (float *)bias + span->column);
+  for (Size j = visible; j < vectors * LANES; j++) ((float *)bias)[j] = -INFINITY;
+  // Softmax ignores a shift, but a row of -1e9 would round the scores away when added to them.
+  float shift = largest_of(bias, vectors);
+  for (Size v = 0; v < vectors; v++)
+    scores[v] = where((Words)(bias[v] == -INFINITY), bias[v], scores[v] + (bias[v] - shift));
+}
+
+// Leaves e^(score - top) in place of the scores, and gives the share of each row's top weight.
+static void exponentiate(Scratch scratch, const Call *call, const Live *live, const Block *block, Matrix scores,
+                         float *shares) {
+  Size vectors = scores.columns / LANES;
+  Floats *bias = take(&scratch, scores.columns);
+  float scale = call->score_scale;
+  for (Size i = 0; i < block->queries.count; i++) {
+    Floats *row = (Floats *)row_of(scores, i);
+    Size query = block->queries.index[i], visible = count_below(block->keys, horizon(call, query));
+    if (scale != 1)
+      for (Size v = 0; v < vectors; v++) row[v] *= scale;
+    if (live->has_holes || live->has_bias)
+      add_bias(call, block, query, visible, row, vectors, bias);
+    else
+      for (Size j = visible; j < scores.columns; j++) ((float *)row)[j] = -INFINITY;
+  }
+  for (Size i = 0; i < block->queries.count; i++) {
+    Floats *row = (Floats *)row_of(scores, i), total = {0};
+    float top = largest_of(row, vectors);
+    for (Size v = 0; v < vectors; v++) total += row[v] = exp_of_negative(row[v] - top);
+    shares[i] = 1 / sum_of_lanes(total);
+  }
+  clear_from(scores, block->queries.count);
+}
+
+static void scale_rows(Matrix matrix, Size rows, const float *factors) {
+  for (Size i = 0; i < rows; i++) {
+    Floats *row = (Floats *)row_of(matrix, i);
+    float factor = factors[i];
+    for (Size v = 0; v < matrix.columns / LANES; v++) row[v] *= factor;
+  }
+}
+
+// Zeroes the weights that dropout drops. The others are not rescaled.
+static void drop(Scratch scratch, const Call *call, const Block *block, Matrix weights) {
+  const Words *columns = hash_columns(&scratch, call, block->keys);
+  int32_t threshold = call->dropout_threshold;
+  for (Size i = 0; columns && i < block->queries.count; i++) {
+    Floats *weight = (Floats *)row_of(weights, i);
+    Words row = hash_row(call, block->queries.index[i]);
+    for (Size v = 0; v < weights.columns / LANES; v++) weight[v] = only(kept(row, columns[v], threshold), weight[v]);
+  }
+}
+
+// Turns the gradient of what `drop` leaves into that of the scores, and drops the weights as it does.
+static void softmax_backward(Scratch scratch, const Call *call, const Block *block, Matrix gradient, Matrix weights) {
+  Size vectors = weights.columns / LANES;
+  const Words *columns = hash_columns(&scratch, call, block->keys);
+  Words *keep = take(&scratch, weights.columns);
+  int32_t threshold = call->dropout_threshold;
+  float rescale = call->dropout_rescale;
+  for (Size i = 0; i < block->queries.count; i++) {
+    Floats *grad = (Floats *)row_of(gradient, i), *weight = (Floats *)row_of(weights, i), total = {0};
+    if (columns) {
+      Words row = hash_row(call, block->queries.index[i]);
+      for (Size v = 0; v < vectors; v++) grad[v] = only(keep[v] = kept(row, columns[v], threshold), grad[v] * rescale);
+    }
+    for (Size v = 0; v < vectors; v++) total += weight[v] * grad[v];
+    float mean = sum_of_lanes(total);
+    for (Size v = 0; v < vectors; v++) grad[v] = weight[v] * (grad[v] - mean);
+    if (columns)
+      for (Size v = 0; v < vectors; v++) weight[v] = only(keep[v], weight[v]);
+  }
+  clear_from(gradient, block->queries.count);
+}
