@@ -35,7 +35,7 @@ data:  # with _target_, any other key goes to it
   train_fraction: 1.0  # the share of each class to train on
   subset_seed: 0  # chooses that share; it is apart from `seed`, so that all seeds see the same images
   batch_size: 120  # images per optimiser step, over all devices
-  workers: null  # per device; null: a share of the cores on a GPU; none on a CPU or for the sample
+  workers: null  # per device; null: its cores but one on a GPU; none on a CPU or for the sample
   image_size: null  # these five, if null, follow the weights or the model
   crop_pct: null
   interpolation: null
@@ -54,6 +54,7 @@ augment:
   pad: 0  # pad-and-crop: shift the image by up to this many pixels, and fill with black
   flip: 0.0
   rand_augment: null  # a timm policy, such as rand-m9-mstd0.5-inc1
+  on_device: false  # the device carries out RandAugment, which spares the host and changes pixels a little
   erase: 0.0
   mixup: 0.0  # with both, each step draws one of the two
   cutmix: 0.0

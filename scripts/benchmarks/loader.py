@@ -3,13 +3,14 @@
 import contextlib
 import io
 import itertools
+import time
 from pathlib import Path
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageDataset, create_transform
 from timm.data.loader import fast_collate
 
-from benchmarks.measuring import Work, describe_machine, in_turns, scratch_folder
+from benchmarks.measuring import Timing, Work, describe_machine, scratch_folder
 from benchmarks.photos import link_dataset, photo_files
 from vitmask.data.pipeline.batches import Batches
 from vitmask.data.pipeline.order import Order
@@ -24,11 +25,13 @@ _MAX_PIXELS = DataSettings.parse({}).max_pixels
 _BATCH = 50
 
 
-def ours(root: Path, policy: str | None) -> Work:
+def ours(root: Path, policy: str | None, on_device: bool = False) -> Work:
     dataset = open_files(root, max_pixels=_MAX_PIXELS)
     assert dataset.train is not None
     preprocessing = Preprocessing((224, 224), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, "bicubic", 0.875)
-    augment = AugmentSettings.parse({"min_crop_area": 0.08, "flip": 0.5, "rand_augment": policy})
+    augment = AugmentSettings.parse(
+        {"min_crop_area": 0.08, "flip": 0.5, "rand_augment": policy, "on_device": on_device}
+    )
     batches = Batches(dataset.train, Transform(preprocessing, augment, None), range(len(dataset.classes)))
     count, steps = len(dataset.train.labels), itertools.count()
     order = Order(seed=0, images=count, batch_size=_BATCH)
@@ -50,6 +53,17 @@ def timm(root: Path, policy: str | None) -> Work:
     return lambda: [fast_collate([dataset[start + i] for i in range(_BATCH)]) for start in starts]
 
 
+def _cpu_times(contestants: dict[str, Work], rounds: int) -> dict[str, Timing]:
+    """In turns, and in CPU time: the question is what a core gives, whatever else the machine is doing."""
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for number in range(rounds + 1):
+        for name in list(contestants)[:: -1 if number % 2 else 1]:
+            started = time.process_time()
+            contestants[name]()
+            seconds[name].append(time.process_time() - started)
+    return {name: Timing(values[1:]) for name, values in seconds.items()}  # the first round warms up
+
+
 def run(rounds: int = 15, images: Path | None = None) -> dict[str, float]:
     torch.set_num_threads(1)
     with scratch_folder() as scratch:
@@ -61,6 +75,7 @@ def run(rounds: int = 15, images: Path | None = None) -> dict[str, float]:
         contests = {
             "original": (ours(root, None), timm(root, None)),
             "randaugment": (ours(root, _POLICY), timm(root, _POLICY)),
+            "on_device": (ours(root, _POLICY, on_device=True), timm(root, _POLICY)),
             "packed": (ours(packed, None), timm(root, None)),
         }
         print(
@@ -69,10 +84,12 @@ def run(rounds: int = 15, images: Path | None = None) -> dict[str, float]:
         print(f"\n{'images per second':20}{'vitmask':>14}{'timm':>14}{'speed':>8}")
         ratios = {}
         for name, (own, peer) in contests.items():
-            times = in_turns({"ours": own, "timm": peer}, rounds)
+            times = _cpu_times({"ours": own, "timm": peer}, rounds)
             ratios[name] = times["ours"].speed_over(times["timm"])
             print(
                 f"{name:20}{times['ours'].rate(count):>14}{times['timm'].rate(count):>14}{ratios[name]:7.2f}x"
             )
-    print("\ntimm reads the original files in every row.")
+    print(
+        "\ntimm reads the original files in every row. on_device counts only the host's part of RandAugment."
+    )
     return ratios

@@ -88,6 +88,17 @@ def test_a_label_is_shared_as_the_pixels_are(split, patching, kind):
     assert len(set(shares)) > 3
 
 
+@pytest.mark.parametrize("patching", PATCHINGS)
+def test_decoding_only_down_to_the_crop_changes_no_pixel(split, patching, monkeypatch):
+    batches, order = (
+        Batches(split, Transform(PREPROCESSING, EVERYTHING, patching), range(3)),
+        Order(24, 96, 0),
+    )
+    partly = batches.for_training(order, 0, range(96))
+    monkeypatch.setattr(Transform, "rows_for_training", lambda self, size, seed: size[0])
+    assert torch.equal(partly.pixels, batches.for_training(order, 0, range(96)).pixels)
+
+
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (100, 90)])
 def test_evaluation_matches_timm(size):
     image = datasets.picture(0, size)
@@ -106,7 +117,7 @@ def test_random_crops_are_distributed_as_torchvisions(monkeypatch):
         np.zeros((375, 500, 3), np.uint8),
     )
     monkeypatch.setattr(transform, "_resize", lambda image, size: image)
-    ours = np.array([transform.for_training(image, seed).shape[:2] for seed in range(2000)])
+    ours = np.array([transform.for_training(image, seed)[0].shape[:2] for seed in range(2000)])
     theirs = np.array(
         [RandomResizedCrop.get_params(torch.empty(375, 500), (0.08, 1), (3 / 4, 4 / 3))[2:] for _ in ours]
     )
@@ -122,7 +133,7 @@ def test_random_crops_are_distributed_as_torchvisions(monkeypatch):
 )
 def test_any_shape_of_image_comes_out_usable(height, width, patching, seed):
     transform, image = Transform(PREPROCESSING, EVERYTHING, patching), np.zeros((height, width, 3), np.uint8)
-    for result in (transform.for_evaluation(image), transform.for_training(image, seed)):
+    for result in (transform.for_evaluation(image), transform.for_training(image, seed)[0]):
         rows, columns, channels = result.shape
         assert channels == 3
         assert (rows % 4, columns % 4) == (0, 0)
@@ -152,4 +163,4 @@ def test_pad_and_crop_gives_the_crops_of_torchvisions_padding():
     transform = Transform(preprocessing, AugmentSettings.parse({"pad": 2}), None)
     padded = np.array(Pad(2)(datasets.picture(0, (32, 32))))
     crops = {padded[top : top + 32, left : left + 32].tobytes() for top in range(5) for left in range(5)}
-    assert {transform.for_training(image, seed).tobytes() for seed in range(300)} == crops
+    assert {transform.for_training(image, seed)[0].tobytes() for seed in range(300)} == crops

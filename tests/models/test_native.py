@@ -1,6 +1,9 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from timm.models.naflexvit import NaFlexEmbeds
 
 from vitmask import swap_attention
 from vitmask.attention import masked_safe, reference, sdpa
@@ -37,3 +40,25 @@ def test_logits_ignore_batch_mates_and_padding(backend, mask_queries, pooling):
     )
     for length, junk in [(49, 0), (49, torch.nan), (80, 1e30)]:
         torch.testing.assert_close(model(native_input(*padded(images, length, junk), **options)), alone)
+
+
+@pytest.mark.parametrize("size", [(28, 28), (12, 40)])
+def test_positions_and_their_gradient_are_timms(size):
+    ours = build_model(ModelSettings.parse({"depth": 1, "img_size": size}), 10, native=True).embeds
+    theirs = copy.deepcopy(ours)
+    theirs.__class__ = NaFlexEmbeds
+    images = [torch.randn(*grid, 48) for grid in [(3, 5), (7, 7), (1, 1), (2, 24), (13, 1), (3, 10)]]
+    patches, coordinates, valid = padded(images, 50, 0)
+    outputs = [embeds(patches, coordinates, valid)[0] for embeds in (ours, theirs)]
+    torch.testing.assert_close(*outputs, rtol=0, atol=1e-6)
+    direction = torch.randn_like(outputs[0])
+    torch.autograd.backward(outputs, [direction] * 2)
+    torch.testing.assert_close(ours.pos_embed.grad, theirs.pos_embed.grad, rtol=0, atol=2e-5)
+
+
+def test_a_native_step_reads_nothing_back_from_the_device():
+    """The meta device has no values to read. This fails too if timm renames the method that we replace."""
+    model = build_model(ModelSettings.parse({"depth": 1}), 10, native=True).to("meta")
+    batch = (part.to("meta") for part in padded([torch.randn(3, 5, 48), torch.randn(7, 7, 48)], 49, 0))
+    model(native_input(*batch, prefix_tokens=0, mask_queries=False)).sum().backward()
+    assert model.embeds.pos_embed.grad.shape == (1, 7, 7, 64)

@@ -7,11 +7,12 @@ import psutil
 import timm
 import torch
 from timm.layers import to_2tuple
-from timm.models.naflexvit import NaFlexVit
+from timm.models.naflexvit import NaFlexEmbeds, NaFlexVit
 from torch import nn
 
 from vitmask.errors import ConfigError
 from vitmask.models import big_vision
+from vitmask.models._compat import EmbedsWithoutWaiting
 from vitmask.settings import ModelSettings
 from vitmask.settings.keys import unknown_key
 from vitmask.settings.limits import MAX_PATCHES
@@ -48,6 +49,8 @@ def build_model(
         model = _timm_model(settings, outputs, native)
     if native and not isinstance(model, NaFlexVit):
         raise _not_native(settings.title)
+    if isinstance(model, NaFlexVit) and type(model.embeds) is NaFlexEmbeds:
+        model.embeds.__class__ = EmbedsWithoutWaiting
     _customise(model, settings)
     return model
 

@@ -1,5 +1,8 @@
-"""The input that timm's NaFlexVit takes for a padded batch of patches."""
+"""The input that timm's NaFlexVit takes for a padded batch of patches, and its positions."""
 
+from contextlib import nullcontext
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,3 +23,30 @@ def native_input(
         "patch_valid": valid,
         "attn_mask": mask,
     }
+
+
+def resized_positions(table: Tensor, coordinates: Tensor) -> Tensor:
+    """(B, N, D): the learned `table` (rows, columns, D), resized to each image's grid. Padding gets zeros.
+
+    It is antialiased bicubic interpolation as one product, so that no grid's size has to reach the host.
+    """
+    rows, columns = (coordinates.amax(1, keepdim=True) + 1).unbind(-1)
+    place = torch.arange(coordinates.shape[1], device=coordinates.device)
+    is_patch, place = place < rows * columns, place % (rows * columns)
+    down = _bicubic_weights(place // columns, rows, table.shape[0]) * is_patch[..., None]
+    across = _bicubic_weights(place % columns, columns, table.shape[1])
+    with torch.autocast(table.device.type, enabled=False) if table.device.type != "meta" else nullcontext():
+        return (down[..., :, None] * across[..., None, :]).flatten(2) @ table.flatten(0, 1).float()
+
+
+def _bicubic_weights(index: Tensor, length: Tensor, stored: int) -> Tensor:
+    """(B, N, stored): what each stored entry gives to the entry at `index` of `length`."""
+    scale = (stored / length)[..., None]
+    centres = torch.arange(stored, device=index.device) + 0.5
+    distance = ((centres - (index[..., None] + 0.5) * scale) / scale.clamp(min=1)).abs().clamp(max=2)
+    near, far = (
+        (1.5 * distance - 2.5) * distance**2 + 1,
+        ((2.5 - 0.5 * distance) * distance - 4) * distance + 2,
+    )
+    weights = near.where(distance < 1, far)  # Keys' kernel, with a = -0.5
+    return weights / weights.sum(-1, keepdim=True)

@@ -148,6 +148,7 @@ class AugmentSettings(Section):
     pad: Annotated[int, Field(ge=0, le=1024)]
     flip: Share
     rand_augment: Policy | None
+    on_device: bool
     erase: Share
     mixup: Alpha
     cutmix: Alpha

@@ -71,6 +71,7 @@ def build_run(
     data.on_unreadable = unreadable.found.update
     gradients = GradientWatch(dict(setup.model.named_parameters()), trial.unused, schedule.steps)
     usual_reads = _STEPS_BETWEEN_GPU_READS if ranks.device.type == "cuda" else 1
+    advice = None if settings.data.name == "sample" else data.what_would_help
     callback = RunCallback(
         module,
         schedule,
@@ -80,7 +81,7 @@ def build_run(
         read_every=settings.trainer.log_every_n_steps or usual_reads,
         checkpoints=None if is_dev_run else CheckpointFiles(run, settings.checkpoint),
         prober=Prober(module, data, ranks.hardware.dtype, trial.tokens, run.probes, loggers),
-        speed=Speedometer(settings.data.batch_size, ranks.device, run.speed, loggers),
+        speed=Speedometer(settings.data.batch_size, ranks.device, run.speed, loggers, advice),
         about=setup.about(),
         resumed={key: state[key] for key in ("callbacks", "stop_requested") if key in state},
         saved_step=start.step if start.is_resume else None,
@@ -94,6 +95,7 @@ def build_run(
         loggers=[*loggers.loggers, logged],
         instantiate=job.instantiate,
         has_unused=bool(trial.unused),
+        buffers_change=trial.buffers_change,
     )
     drive_by_step(trainer, start.step, schedule.epoch_steps, callback.after_step, callback.validates)
     restore_training(trainer, module, state)

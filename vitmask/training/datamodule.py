@@ -1,5 +1,6 @@
 """`ImageDataModule`, the Lightning data module: this rank's share of every batch."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -109,6 +110,28 @@ class ImageDataModule(LightningDataModule):
         # On a CPU the model wants every core, and takes far longer over an image than the loader does.
         usual = 0 if device.type == "cpu" or dataset.layout.startswith("bundled") else usual
         self.workers = usual if self.settings.workers is None else self.settings.workers
+
+    def what_would_help(self, waiting: float) -> str:
+        """For a run that spends that share of its time waiting for batches."""
+        needed = max(self.workers + 1, math.ceil(max(self.workers, waiting) / max(1 - waiting, 0.01)))
+        if self.device.type == "cpu":  # where workers take their cores from the model
+            remedies = [f"set data.workers={min(needed, max(self.cores, self.workers + 1))}"]
+        elif needed < self.cores:
+            remedies = [f"set data.workers={needed}"]
+        else:
+            remedies = [f"give each rank {needed + 1} cores for {needed} workers (srun --cpus-per-task)"]
+        could_move = self.augment.rand_augment and not (self.augment.on_device or self.transform.patching)
+        if could_move and self.device.type != "cpu":
+            remedies.append("set augment.on_device=true, so that the device carries out RandAugment")
+        if self.settings.root is None:
+            remedies.append("make your Dataset's __getitem__ faster")
+        else:
+            remedies.append("shrink large images once with `vitmask pack --short-side 256`")
+            remedies.append("copy the data to a local disk")
+        return (
+            f"A rank has {self.workers} loader worker(s) and {self.cores} core(s). Any of these would help:"
+            + "".join(f"\n  - {remedy}" for remedy in remedies)
+        )
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer

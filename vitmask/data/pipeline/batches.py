@@ -3,16 +3,18 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vitmask.data.pipeline.edits import Edits
 from vitmask.data.pipeline.mixing import Blend, Mix, partner_of
 from vitmask.data.pipeline.order import Order, derive_seed
 from vitmask.data.pipeline.transforms import Transform
-from vitmask.data.sources.dataset import Split, UnreadableImageError
+from vitmask.data.sources.dataset import RowsNeeded, Split, UnreadableImageError
 
 FILLER = -1  # the label of a place in a batch that holds no image
 _REPLACEMENT_TRIES = 64
@@ -27,6 +29,7 @@ class Batch(NamedTuple):
     valid: Tensor | None = None  # (n, N): False on padding
     mix: Mix | None = None
     unreadable: dict[str, str] | None = None  # name: reason
+    edits: Edits | None = None  # still to be made to the pixels, before mixing
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,15 @@ class Batches:
         partners = [partner_of(slot, order.batch_size) for slot in slots] if blend else []
         needed = {slot: place for place, slot in enumerate(dict.fromkeys([*slots, *partners]))}
         indices, unreadable = order.at(step).tolist(), dict[str, str]()
-        images, labels = [], []
+        images, labels, edits = [], [], []
         for slot in needed:
             seed = derive_seed(order.seed, "augment", step, slot)
             image, label = self._read_or_replace(indices[slot], seed, order.seed, unreadable)
-            images.append(self.transform.for_training(image, seed))
+            image, planned = self.transform.for_training(image, seed)
+            images.append(image)
+            edits.append(planned)
             labels.append(label)
-        batch = self._collate(images, labels, unreadable)
+        batch = self._collate(images, labels, unreadable)._replace(edits=Edits.of(edits))
         if blend is None:
             return batch
         places = [needed[partner] for partner in partners]
@@ -66,9 +71,12 @@ class Batches:
             mix=mix, coordinates=batch.coordinates[: len(slots)], valid=batch.valid[: len(slots)]
         )
 
-    def _read(self, index: int, seed: int, unreadable: dict[str, str]) -> tuple[np.ndarray, int]:
+    def _read(
+        self, index: int, seed: int, unreadable: dict[str, str], rows: RowsNeeded | None = None
+    ) -> tuple[np.ndarray, int]:
         try:
-            return self.split.pixels(index, seed), self.outputs[self.split.labels[index]]
+            pixels = self.split.pixels(index, seed, rows) if rows else self.split.pixels(index, seed)
+            return pixels, self.outputs[self.split.labels[index]]
         except UnreadableImageError as error:
             unreadable[self.split.name(index)] = str(error)
             return _filler()
@@ -76,11 +84,12 @@ class Batches:
     def _read_or_replace(
         self, index: int, seed: int, run_seed: int, unreadable: dict[str, str]
     ) -> tuple[np.ndarray, int]:
-        image, label = self._read(index, seed, unreadable)
+        rows = partial(self.transform.rows_for_training, seed=seed)
+        image, label = self._read(index, seed, unreadable, rows)
         if label == FILLER:
             rng, count = random.Random(derive_seed(run_seed, "replace", index)), len(self.split.labels)
             for substitute in rng.sample(range(count), min(count, _REPLACEMENT_TRIES)):
-                image, label = self._read(substitute, seed, unreadable)
+                image, label = self._read(substitute, seed, unreadable, rows)
                 if label != FILLER:
                     break
         return image, label

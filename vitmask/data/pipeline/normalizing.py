@@ -1,4 +1,4 @@
-"""The last step of the pipeline, on the device: mix a uint8 batch, and normalise it."""
+"""The last step of the pipeline, on the device: augment and mix a uint8 batch, and normalise it."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,8 @@ class Normalizer:
         self.scale, self.shift = 1 / (white * std), -mean / std
 
     def __call__(self, batch: Batch) -> tuple[Images, Labels]:
-        pixels = batch.pixels.to(torch.float32, copy=True)
+        pixels = batch.pixels if batch.edits is None else batch.edits.apply(batch.pixels)
+        pixels = pixels.to(torch.float32, copy=True)
         labels: Labels = batch.labels
         if (mix := batch.mix) is not None:
             pixels = mix.apply(pixels)

@@ -3,16 +3,19 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from vitmask.data.pipeline.edits import Edit, Planner
 from vitmask.data.pipeline.preprocessing import Preprocessing, Size
 from vitmask.errors import ConfigError
 from vitmask.settings import AugmentSettings
 
+Box = tuple[slice, slice]  # rows, columns
 _CROP_RATIOS = 3 / 4, 4 / 3
 _ERASED_AREA, _ERASED_RATIOS = (0.02, 1 / 3), (0.3, 1 / 0.3)
 _MAX_ASPECT = 8
@@ -50,21 +53,26 @@ class Transform:
                 "RandAugment and erasing work on pixels, and your Dataset gives floats. Return PIL or uint8 "
                 "images, or set augment.rand_augment=null augment.erase=0."
             )
-        self.rand_augment = None
-        if augment.rand_augment:
-            from timm.data import rand_augment_transform
+        if augment.on_device and patching:
+            raise ConfigError(
+                "augment.on_device needs images of one size, and input=native gives many. Leave one out."
+            )
+        self.rand_augment = self._policy(augment.rand_augment) if augment.rand_augment else None
 
-            options = {
-                "img_mean": tuple(round(255 * channel) for channel in preprocessing.mean),
-                "interpolation": Image.Resampling[preprocessing.interpolation.upper()],
-            }
-            try:
-                self.rand_augment = rand_augment_transform(augment.rand_augment, options)
-            except (AssertionError, ValueError):
-                raise ConfigError(
-                    f"timm cannot read augment.rand_augment={augment.rand_augment}. "
-                    "A policy looks like rand-m9-mstd0.5-inc1."
-                ) from None
+    def _policy(self, name: str) -> Any:
+        from timm.data import rand_augment_transform
+
+        size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
+        fill = tuple(round(255 * channel) for channel in self.preprocessing.mean)
+        try:
+            policy = rand_augment_transform(
+                name, {"img_mean": fill, "interpolation": Image.Resampling[interpolation.upper()]}
+            )
+        except (AssertionError, ValueError):
+            raise ConfigError(
+                f"timm cannot read augment.rand_augment={name}. A policy looks like rand-m9-mstd0.5-inc1."
+            ) from None
+        return Planner(policy, size, fill, interpolation) if self.augment.on_device else policy
 
     @property
     def image_bytes(self) -> int:
@@ -83,6 +91,7 @@ class Transform:
         if self.patching:
             shape = f"up to {self.patching.max_patches} patches of {self.patching.size} px"
         source = " on your Dataset's floats" if stated.prepared else ""
+        source += "; augmented on the device" if self.augment.on_device else ""
         return (
             f"{shape}, {stated.interpolation}, mean {colour(stated.mean)}, std {colour(stated.std)}{source}"
         )
@@ -102,34 +111,53 @@ class Transform:
             ]
         return _centre(self._resize(image, (scaled[0], scaled[1])), list(size))
 
-    def for_training(self, image: np.ndarray, seed: int) -> np.ndarray:
-        """The same image and seed give the same pixels in any process."""
+    def for_training(self, image: np.ndarray, seed: int) -> tuple[np.ndarray, list[Edit]]:
+        """The pixels, and what is left for the device to do. They depend only on the image and the seed."""
         augment = self.augment
         rng = random.Random(seed)
         if augment.min_crop_area is None:
             image = self.for_evaluation(image)
         else:
             whole = _size(image)
-            shape = whole[1] / whole[0] if self.patching else 1.0
-            ratios = _CROP_RATIOS[0] * shape, _CROP_RATIOS[1] * shape
-            box = _random_box(rng, whole, (augment.min_crop_area, 1.0), ratios)
-            image = _centre(image, _nearest_ratio(whole, ratios)) if box is None else image[box]
+            image = image[self._random_crop(rng, whole, augment.min_crop_area)]
             size = self.patching.target(whole, _size(image)) if self.patching else self.preprocessing.size
             image = self._resize(image, size)
         if augment.pad:
             image = _shifted(image, *(rng.randint(-augment.pad, augment.pad) for _ in range(2)))
         if rng.random() < augment.flip:
             image = torch.from_numpy(image).flip(1).numpy()  # several times as fast as NumPy's copy
+        edits: list[Edit] = []
         if self.rand_augment is not None:
             random.seed(rng.getrandbits(64))  # timm draws from the global generators
             np.random.seed(rng.getrandbits(32))
-            image = np.array(self.rand_augment(Image.fromarray(image)))
+            if augment.on_device:
+                edits = self.rand_augment()
+            else:
+                image = np.array(self.rand_augment(Image.fromarray(image)))
         if rng.random() < augment.erase and (
             box := _random_box(rng, _size(image), _ERASED_AREA, _ERASED_RATIOS)
         ):
             noise = np.random.default_rng(rng.getrandbits(64)).standard_normal(image[box].shape, np.float32)
-            image[box] = (255 * (noise * self.preprocessing.std + self.preprocessing.mean)).clip(0, 255)
-        return image
+            noise = (255 * (noise * self.preprocessing.std + self.preprocessing.mean)).clip(0, 255)
+            if edits:  # it has to come after them
+                overlay = np.zeros((*_size(image), 4), np.uint8)
+                overlay[*box, :3], overlay[*box, 3] = noise, 255
+                edits.append(Edit("Erase", overlay))
+            else:
+                image[box] = noise
+        return image, edits
+
+    def rows_for_training(self, size: Size, seed: int) -> int:
+        """How far down an image of that size `for_training` looks."""
+        area = self.augment.min_crop_area
+        return size[0] if area is None else self._random_crop(random.Random(seed), size, area)[0].stop
+
+    def _random_crop(self, rng: random.Random, size: Size, min_area: float) -> Box:
+        shape = size[1] / size[0] if self.patching else 1.0
+        ratios = _CROP_RATIOS[0] * shape, _CROP_RATIOS[1] * shape
+        return _random_box(rng, size, (min_area, 1.0), ratios) or _centre_box(
+            size, _nearest_ratio(size, ratios)
+        )
 
     def _resize(self, image: np.ndarray, size: Size) -> np.ndarray:
         if _size(image) == size:
@@ -145,8 +173,12 @@ def _size(image: np.ndarray) -> Size:
 
 
 def _centre(image: np.ndarray, size: list[int]) -> np.ndarray:
-    top, left = (round((whole - part) / 2) for whole, part in zip(_size(image), size, strict=True))
-    return image[top : top + size[0], left : left + size[1]]
+    return image[_centre_box(_size(image), size)]
+
+
+def _centre_box(image: Size, size: list[int]) -> Box:
+    top, left = (round((whole - part) / 2) for whole, part in zip(image, size, strict=True))
+    return slice(top, top + size[0]), slice(left, left + size[1])
 
 
 def _shifted(image: np.ndarray, down: int, right: int) -> np.ndarray:
@@ -159,7 +191,7 @@ def _shifted(image: np.ndarray, down: int, right: int) -> np.ndarray:
 
 def _random_box(
     rng: random.Random, size: Size, areas: tuple[float, float], ratios: tuple[float, float]
-) -> tuple[slice, slice] | None:
+) -> Box | None:
     """Inception's crop: a uniform share of the area and a log-uniform shape, given ten tries to fit."""
     for _ in range(10):
         area = size[0] * size[1] * rng.uniform(*areas)

@@ -1,0 +1,86 @@
+"""How many loader workers a rank gets, and what a run says when they are too few."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests import datasets
+from vitmask.distributed import cores
+from vitmask.training import ImageDataModule
+from vitmask.training.callbacks import speed
+
+SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96"}
+GPU = torch.device("cuda")
+
+
+@pytest.fixture
+def placed(tmp_path, monkeypatch):
+    """A data module as rank 0 of a node, with that many cores in sight."""
+
+    def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, **options):
+        others = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+        monkeypatch.setattr(cores, "usable_cores", lambda: visible)
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gigabytes * 10**9))
+        data = ImageDataModule(datasets.folders(tmp_path), 224, 1024, **options)
+        data.setup("fit")
+        with mock.patch.dict(os.environ, others | dict(variables), clear=True):
+            data.place(device, 0, ranks, ranks, 1)
+        return data
+
+    return place
+
+
+@pytest.mark.parametrize(
+    ("launch", "threads", "workers"),
+    [
+        pytest.param({"visible": 96}, 12, 11, id="vitmask or torchrun"),
+        pytest.param({"visible": 32, "ranks": 1}, 32, 31, id="one H100"),
+        pytest.param({"visible": 2}, 1, 1, id="fewer cores than ranks"),
+        pytest.param({"visible": 12, "variables": SRUN | {"SLURM_CPUS_PER_TASK": "12"}}, 12, 11, id="srun"),
+        pytest.param(
+            {"visible": 128, "variables": SRUN | {"SLURM_CPUS_PER_TASK": "10"}}, 10, 9, id="unbound"
+        ),
+        pytest.param({"visible": 96, "variables": SRUN}, 12, 11, id="srun with whole nodes"),
+        pytest.param(
+            {"visible": 96, "variables": SRUN | {"SLURM_STEP_NUM_TASKS": "2"}}, 12, 11, id="srun torchrun"
+        ),
+        pytest.param({"visible": 96, "variables": {"SLURM_NTASKS": "8"}}, 12, 11, id="a batch script"),
+        pytest.param({"visible": 64, "ranks": 1, "gigabytes": 16}, 64, 12, id="little memory"),
+        pytest.param({"visible": 96, "device": torch.device("cpu")}, 12, 0, id="a CPU"),
+        pytest.param({"visible": 96, "workers": 3}, 12, 3, id="as set"),
+    ],
+)
+def test_each_launcher_gives_a_rank_its_threads_and_workers(placed, launch, threads, workers):
+    data = placed(**launch)
+    assert (data.cores, data.workers) == (threads, workers)
+
+
+def test_the_advice_fits_the_run(placed):
+    policy = {"rand_augment": "rand-m9"}
+    advice = placed(96, augment=policy).what_would_help(0.5)
+    assert "11 loader worker(s) and 12 core(s)" in advice
+    assert all(
+        part in advice for part in ("23 cores for 22 workers", "augment.on_device=true", "vitmask pack")
+    )
+    advice = placed(96, workers=2, augment=policy | {"on_device": True}).what_would_help(0.5)
+    assert "data.workers=4" in advice
+    assert "on_device" not in advice
+
+
+@pytest.mark.parametrize(("first_wait", "wait", "warnings"), [(0.1, 0.1, 1), (60, 0.01, 0)])
+def test_a_run_that_keeps_waiting_says_so_once(first_wait, wait, warnings, monkeypatch, capfd):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(speed, "time", clock)
+    meter = speed.Speedometer(8, torch.device("cpu"), [], mock.Mock(), lambda share: "Add workers.")
+    for step in range(1, 301):
+        meter.start_waiting()
+        clock.now += first_wait if step == 1 else wait
+        meter.stop_waiting()
+        clock.now += 0.1
+        if step % speed.STEPS_PER_ROW == 0:
+            meter.write_row(step)
+    said = capfd.readouterr().err
+    assert said.count("Warning") == said.count("waits for data 50% of the time. Add workers.") == warnings
