@@ -10,6 +10,7 @@ from vitmask.settings.sections import (
     ModelSettings,
     OptimSettings,
     Settings,
+    SweepSettings,
 )
 from vitmask.settings.trainer import TrainerSettings
 
@@ -23,6 +24,7 @@ __all__ = [
     "ModelSettings",
     "OptimSettings",
     "Settings",
+    "SweepSettings",
     "TrainerSettings",
     "backend_title",
 ]
