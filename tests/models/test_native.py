@@ -8,7 +8,7 @@ from timm.models.naflexvit import NaFlexEmbeds
 from vitmask import swap_attention
 from vitmask.attention import masked_safe, reference, sdpa
 from vitmask.models.build import build_model
-from vitmask.models.native import native_input
+from vitmask.models.native import native_input, resized_positions
 from vitmask.settings import ModelSettings
 
 
@@ -47,13 +47,19 @@ def test_positions_and_their_gradient_are_timms(size):
     ours = build_model(ModelSettings.parse({"depth": 1, "img_size": size}), 10, native=True).embeds
     theirs = copy.deepcopy(ours)
     theirs.__class__ = NaFlexEmbeds
-    images = [torch.randn(*grid, 48) for grid in [(3, 5), (7, 7), (1, 1), (2, 24), (13, 1), (3, 10)]]
+    images = [torch.randn(*grid, 48) for grid in [(3, 5), (7, 7), (1, 1), (2, 24), (13, 1), (3, 10)] * 9]
     patches, coordinates, valid = padded(images, 50, 0)
-    outputs = [embeds(patches, coordinates, valid)[0] for embeds in (ours, theirs)]
-    torch.testing.assert_close(*outputs, rtol=0, atol=1e-6)
-    direction = torch.randn_like(outputs[0])
-    torch.autograd.backward(outputs, [direction] * 2)
-    torch.testing.assert_close(ours.pos_embed.grad, theirs.pos_embed.grad, rtol=0, atol=2e-5)
+    direction = torch.randn(len(images), 50, 64)
+
+    def with_gradient(output, embeds):
+        return output, *torch.autograd.grad(output, embeds.pos_embed, direction)
+
+    expected = with_gradient(theirs(patches, coordinates, valid)[0], theirs)
+    on_a_cpu = with_gradient(ours(patches, coordinates, valid)[0], ours)
+    torch.testing.assert_close(on_a_cpu, expected, rtol=0, atol=0)
+    elsewhere = with_gradient(ours.proj(patches) + resized_positions(ours.pos_embed[0], coordinates), ours)
+    torch.testing.assert_close(elsewhere[0], expected[0], rtol=0, atol=1e-6)
+    torch.testing.assert_close(elsewhere[1], expected[1], rtol=0, atol=2e-5)
 
 
 def test_a_native_step_reads_nothing_back_from_the_device():
