@@ -2,10 +2,12 @@
 
 import errno
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import IO, Any
 
 from rich.console import Console
@@ -40,8 +42,18 @@ class _Console(Console):
         return _Output(super().file)
 
 
-console = _Console(markup=False, highlight=False, emoji=False)
-errors = _Console(markup=False, highlight=False, emoji=False, stderr=True)
+_AS_IT_IS: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+console, errors = _Console(**_AS_IT_IS), _Console(**_AS_IT_IS, stderr=True)
+
+
+def send_output_to(path: Path) -> None:
+    """From now on, this process and its children append all that they print to `path`, as plain text."""
+    with path.open("ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    for existing in (console, errors):  # other modules hold these two
+        Console.__init__(existing, **_AS_IT_IS, force_terminal=False, color_system=None)
 
 
 def say(text: str, style: str | None = None) -> None:

@@ -9,7 +9,6 @@ from types import ModuleType
 
 import vitmask
 from vitmask.cli.importing import import_for_good
-from vitmask.comparison import DEFAULT_MARGIN
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
 from vitmask.settings.keys import DEFAULTS
@@ -84,8 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--margin",
         type=_positive(float),
-        default=DEFAULT_MARGIN,
-        help="top-1 points that count as no difference (default: %(default)s)",
+        help="top-1 points that count as no difference (default: the sweep's, or 0.5)",
+    )
+    compare.add_argument(
+        "--best-of",
+        metavar="KEY",
+        default=argparse.SUPPRESS,
+        help="judge each backend at its own best value of this key, such as optim.lr",
     )
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 

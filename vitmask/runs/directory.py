@@ -51,6 +51,7 @@ class RunDirectory:
     def with_checkpoint(cls, path: Path) -> tuple["RunDirectory", Path]:
         """From a run's directory, that run and its last checkpoint. From a checkpoint, its run and itself."""
         run = cls(path.absolute().parents[1] if path.is_file() else path)
+        run.refuse_if_watched("Load the weights that the loop saved with model.weights=FILE.")
         if run.read().get("kind") == "eval" or not (path.is_file() or run.checkpoint.exists()):
             raise RunError(f"{run.path} has no checkpoint. Give a training run that has saved one.")
         return run, path if path.is_file() else run.checkpoint
@@ -75,6 +76,12 @@ class RunDirectory:
                 f"{self.path} has run format {version}, and this vitmask reads {FORMAT}. Upgrade vitmask."
             )
         return record
+
+    def refuse_if_watched(self, remedy: str) -> None:
+        if self.read().get("kind") == "watch":
+            raise RunError(
+                f"{self.path} is what `watch` recorded of your own loop, and has no checkpoint. {remedy}"
+            )
 
     def write(self, record: Record) -> None:
         record = {"format": FORMAT, **record, "updated": datetime.now(UTC).isoformat(timespec="seconds")}

@@ -16,6 +16,7 @@ def earlier_run(run: RunDirectory, record: Record) -> Record | None:
         if has_work:
             raise RunError(f"{run.path} holds results but no run.json. Choose another hydra.run.dir.")
         return None
+    run.refuse_if_watched("Choose another hydra.run.dir.")
     earlier = run.read()
     if not has_work:  # it stopped before its first step, so there is nothing to lose
         return None

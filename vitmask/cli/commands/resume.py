@@ -15,6 +15,7 @@ def run(run_dir: Path, overrides: list[str], config_dir: str | None) -> int:
     if (run_dir / "multirun.yaml").exists():
         raise RunError(f"{run_dir} is a sweep. Run its command again with hydra.sweep.dir={run_dir}.")
     record = (directory := RunDirectory(run_dir)).read()
+    directory.refuse_if_watched("Resume it with that loop's own script.")
     if record.get("kind") == "eval":
         raise RunError(
             f"{run_dir} holds an evaluation, which has nothing to resume. Run `vitmask eval` again."
