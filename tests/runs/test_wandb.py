@@ -51,7 +51,8 @@ def curve(found, key):
 def logged_out(monkeypatch, tmp_path):
     """With a server address at which nobody listens, so that no mistake can reach the real one."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{probe.getsockname()[1]}")
+        for name in ("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{probe.getsockname()[1]}")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.delenv("WANDB_MODE")
 
@@ -87,6 +88,7 @@ def test_a_sweep_overlays_its_backends_and_fills_every_panel(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_one_curve(tmp_path):
     overrides = ["logger=wandb", "trainer.max_steps=40"]
     with Background(train_command(tmp_path, *overrides)) as job:

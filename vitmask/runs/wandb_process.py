@@ -1,5 +1,7 @@
 """The process behind `Mirror`: it follows a run's logs until told the exit code, or until the run dies."""
 
+import gc
+import importlib
 import os
 import select
 import shutil
@@ -79,6 +81,10 @@ def _tell(text: str) -> None:
 if __name__ == "__main__":
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
+    gc.disable()  # collecting while W&B is imported, and again at the exit, is a fifth of this process's work
+    importlib.import_module("wandb")
+    gc.freeze()
+    gc.enable()
     directory, parent = RunDirectory(Path(sys.argv[1])), os.getppid()
     with lock(directory.path / "wandb" / ".lock", wait=True):  # a killed run's mirror may still be finishing
         mirror(directory, parent)
