@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -81,18 +82,21 @@ def wait_until(condition, seconds=180):
         time.sleep(0.01)
 
 
-def _as_own_group(arguments):
+def _as_own_group(arguments, prepare):
     os.setsid()
+    prepare()
     raise SystemExit(main(arguments))
 
 
 class Background:
-    """A command in a process group of its own. It is forked, which saves the imports."""
+    """A command in a process group of its own. It is forked, which saves the imports, and then prepared."""
 
-    def __init__(self, arguments):
+    def __init__(self, arguments, prepare=lambda: None):
         import vitmask.training.train  # noqa: F401
 
-        self.process = multiprocessing.get_context("fork").Process(target=_as_own_group, args=(arguments,))
+        self.process = multiprocessing.get_context("fork").Process(
+            target=_as_own_group, args=(arguments, prepare)
+        )
         self.process.start()
         self.pid, self.family = self.process.pid, []
 
@@ -121,6 +125,19 @@ class Background:
         wait_until(lambda: self.process.exitcode is not None)
         wait_until(lambda: not any(map(_alive, self.family)), seconds=60)
         return self.process.exitcode
+
+
+def srun_tasks(count):
+    """For each task of `srun -n COUNT` on this machine, what it adds to the environment."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        step = {
+            "MASTER_PORT": probe.getsockname()[1],
+            "SLURM_NODELIST": "127.0.0.1",
+            "SLURM_STEP_NUM_NODES": 1,
+        }
+    step |= {"SLURM_NTASKS": count, "SLURM_STEP_NUM_TASKS": count}
+    tasks = [step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(count)]
+    return [{name: str(value) for name, value in task.items()} for task in tasks]
 
 
 def _alive(process):

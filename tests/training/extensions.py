@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import sys
+import time
 from pathlib import Path
 
 import lightning
@@ -68,6 +70,67 @@ class Interrupt(lightning.Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+class Hang(lightning.Callback):
+    """One rank never starts the step after this one."""
+
+    def __init__(self, step, rank):
+        self.place = step, rank
+
+    def on_train_batch_start(self, trainer, *rest):
+        if (trainer.global_step, trainer.global_rank) == self.place:
+            (Path(trainer.default_root_dir) / "hanging").touch()
+            time.sleep(600)
+
+
+class Reads(torch.overrides.TorchFunctionMode):
+    """Notes each call that needs a tensor's values on the host, and the file that makes it."""
+
+    NAMES = (
+        "item",
+        "tolist",
+        "cpu",
+        "numpy",
+        "nonzero",
+        "equal",
+        "__bool__",
+        "__float__",
+        "__int__",
+        "__index__",
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if (name := getattr(function, "__name__", "")) in self.NAMES:
+            self.found.append(f"{Path(sys._getframe(1).f_code.co_filename).name}: {name}")
+        return function(*args, **kwargs or {})
+
+
+class Tally(lightning.Callback):
+    """Writes the reads and the collectives from the start of one step to the start of the next."""
+
+    def __init__(self, step):
+        self.step, self.reads, self.profiler = step, Reads(), None
+
+    def setup(self, trainer, module, stage):
+        module.model.register_buffer("constant", torch.ones(3), persistent=False)
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx % trainer.accumulate_grad_batches or not trainer.is_global_zero:
+            return
+        if trainer.global_step == self.step:
+            self.profiler = torch.autograd.profiler.profile().__enter__()
+            self.reads.__enter__()
+        elif trainer.global_step == self.step + 1:
+            self.reads.__exit__(None, None, None)
+            self.profiler.__exit__(None, None, None)
+            sent = [event.name for event in self.profiler.function_events if event.name.startswith("gloo:")]
+            tally = {"collectives": sent, "reads": self.reads.found}
+            (Path(trainer.default_root_dir) / "tally.json").write_text(json.dumps(tally))
+
+
 class Lines(Logger):
     name, version = "lines", ""
 
@@ -92,6 +155,10 @@ class Net(nn.Module):
         tokens = self.act(self.embed(images)).flatten(2).mT
         query, key, value = self.qkv(tokens)[:, None].chunk(3, -1)
         return self.out(F.scaled_dot_product_attention(query, key, value).mean((1, 2)))
+
+
+def with_batch_norm(num_classes, depth):
+    return Net(num_classes, act=nn.BatchNorm2d(8))
 
 
 class Items(torch.utils.data.Dataset):

@@ -6,8 +6,6 @@ import pytest
 
 from tests import datasets
 from tests.commands import QUICK, ROOT, assert_same_run, custom, losses, record, rows, train
-from vitmask.distributed.devices import RankAddress
-from vitmask.training.cluster import find_launcher
 
 SABOTEUR = [*custom("tests/training/saboteurs.py", "at_step"), "probes.enabled=false"]
 
@@ -48,22 +46,13 @@ def test_every_validation_image_counts_once(images, tmp_path):
     assert rows(shared, "val/count")[0] == pytest.approx(rows(alone, "val/count")[0], abs=1e-4)
 
 
-def test_gradients_are_exchanged_once_a_step(tmp_path, monkeypatch):
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    from vitmask.training.ddp import DDPStrategy
-
-    def counted(state, bucket):
-        with (tmp_path / "exchanges").open("a") as file:
-            file.write(".")
-        return allreduce_hook(None, bucket)
-
-    monkeypatch.setattr(
-        DDPStrategy, "_register_ddp_hooks", lambda self: self.model.register_comm_hook(None, counted)
-    )
-    train(tmp_path / "run", "trainer.devices=2", "trainer.accumulate_grad_batches=3")
-    # Ranks times steps; this model fills one bucket.
-    assert len((tmp_path / "exchanges").read_text()) == 2 * 4
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("attention", ["sdpa", "masked_safe"])
+@pytest.mark.slow
+def test_two_compiled_ranks_follow_the_eager_curve(backend, attention, tmp_path):
+    common = [f"attention={attention}", "trainer.devices=2", "trainer.accumulate_grad_batches=2"]
+    compiled = train(tmp_path / "compiled", *common, f"trainer.compile={backend}")
+    assert losses(compiled) == pytest.approx(losses(train(tmp_path / "eager", *common)), abs=1e-5)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -129,28 +118,3 @@ def test_ranks_with_different_backends_are_refused(tmp_path):
         assert code != 0
         assert "attention.name: sdpa and reference" in output
     assert not any(tmp_path.iterdir())
-
-
-def test_srun_gives_each_task_its_seat_and_a_batch_script_gives_none(monkeypatch):
-    job = {
-        "NTASKS": 8,
-        "NTASKS_PER_NODE": 4,
-        "JOB_ID": 1234,
-        "NODELIST": "node[03-04]",
-        "PROCID": 5,
-        "LOCALID": 1,
-    }
-    for name, value in job.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert find_launcher() is None
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    for name in ("MASTER_ADDR", "MASTER_PORT"):  # Lightning sets them
-        monkeypatch.setenv(name, "")
-        monkeypatch.delenv(name)
-    launcher = find_launcher()
-    assert (launcher.address, launcher.world, launcher.per_node) == (
-        RankAddress(5, 1, "tcp://node03:16234"),
-        8,
-        4,
-    )

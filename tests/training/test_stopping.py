@@ -1,0 +1,200 @@
+"""Hang-ups, closed pipes, dead workers, frozen ranks and a scheduler's signals."""
+
+import multiprocessing
+import os
+import pty
+import signal
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+
+from tests.commands import Background, checkpoint, own, record, rows, srun_tasks, train_command, wait_until
+from vitmask import terminal
+from vitmask.distributed.signals import StopSignals
+from vitmask.errors import Interrupted
+
+ENDLESS = ["trainer.max_steps=99999", "model.depth=1", "probes.enabled=false"]
+
+
+def write_to(descriptor):
+    for number in (1, 2):
+        os.dup2(descriptor, number)
+    sys.stdout, sys.stderr = (open(number, "w", closefd=False) for number in (1, 2))  # noqa: SIM115
+
+
+def test_a_closed_terminal_saves_the_run(tmp_path):
+    window, line = pty.openpty()
+    with Background(train_command(tmp_path, *ENDLESS), lambda: (os.close(window), write_to(line))) as job:
+        job.wait_for_step(tmp_path, 2)
+        os.close(window)
+        job.signal_group(signal.SIGHUP)
+        assert job.exit_code() == 129
+    os.close(line)
+    assert record(tmp_path)["status"] == "interrupted"
+    assert checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"]
+
+
+def test_under_nohup_a_hang_up_changes_nothing():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with StopSignals() as signals:
+            signal.raise_signal(signal.SIGHUP)
+        assert (signals.received, signal.getsignal(signal.SIGHUP)) == (0, signal.SIG_IGN)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_a_run_outlives_the_reader_of_its_output(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with Background(train_command(tmp_path, "model.depth=1"), partial(write_to, writer)) as job:
+        assert job.exit_code() == 0
+    os.close(writer)
+    assert record(tmp_path)["status"] == "finished"
+
+
+def test_a_killed_loader_worker_is_explained(tmp_path, capfd):
+    with Background(train_command(tmp_path, *ENDLESS, "data.workers=1")) as job:
+        job.wait_for_step(tmp_path, 2)
+        job.family[0].kill()
+        assert job.exit_code() == 1
+    printed = capfd.readouterr().err
+    assert "lower data.workers" in printed
+    assert "Traceback" not in printed
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("vitmask.distributed.watchdog.PATIENCE", 2)
+    monkeypatch.setattr("vitmask.distributed.watchdog._MOST_PATIENCE", 2)
+    monkeypatch.setattr("vitmask.distributed.supervisor._GRACE_SECONDS", 1)
+
+
+@pytest.mark.parametrize(
+    ("devices", "rank", "awaited"),
+    [
+        (2, 1, "rank 1"),
+        pytest.param(3, 0, "rank 0", marks=pytest.mark.slow),
+        pytest.param(1, 0, "the step to end", marks=pytest.mark.slow),
+    ],
+)
+def test_a_rank_that_hangs_is_named_and_the_job_ends(devices, rank, awaited, impatient, tmp_path, capfd):
+    hang = own("callbacks.hang", "Hang", step=2, rank=rank)
+    command = train_command(
+        tmp_path, *ENDLESS, *hang, f"trainer.devices={devices}", "checkpoint.every_n_steps=1"
+    )
+    with Background(command) as job:
+        job.wait_for_step(tmp_path, 2)
+        wait_until((tmp_path / "hanging").exists)
+        os.kill(job.pid, signal.SIGTERM)
+        assert job.exit_code() == 143
+    assert capfd.readouterr().err.count(f"Gave up waiting for {awaited} after") == 1
+    assert (record(tmp_path)["status"], checkpoint(tmp_path)["step"]) == ("interrupted", 2)
+
+
+@pytest.mark.slow
+def test_a_suspended_rank_is_woken_so_that_the_step_is_saved(tmp_path, capfd):
+    with Background(train_command(tmp_path, *ENDLESS, "trainer.devices=2")) as job:
+        job.wait_for_step(tmp_path, 2)
+        (last := max(job.family, key=lambda process: process.pid)).suspend()
+        wait_until(lambda: last.status() == "stopped")
+        os.kill(job.pid, signal.SIGTERM)
+        assert job.exit_code() == 143
+    assert "waiting for rank 1" in capfd.readouterr().err
+    assert checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"]
+
+
+def as_submitit_task(task, requeue):
+    """submitit's own signal handlers, with `requeue` in place of scontrol."""
+    from submitit.core.job_environment import JobEnvironment
+    from submitit.helpers import DelayedSubmission
+
+    os.environ.update(task, SUBMITIT_EXECUTOR="slurm", SLURM_JOB_ID="1")
+    environment, submission = JobEnvironment(), DelayedSubmission(print)
+    environment._requeue = lambda countdown: requeue()
+    submission.set_timeout(timeout_min=60, max_num_timeout=1)
+    environment._handle_signals(None, submission)
+
+
+def submitit_job(stack, directory, requeue):
+    command = train_command(directory, *ENDLESS)
+    jobs = [
+        stack.enter_context(Background(command, partial(as_submitit_task, task, requeue)))
+        for task in srun_tasks(2)
+    ]
+    jobs[0].wait_for_step(directory, 2)
+    return jobs
+
+
+def test_a_preempted_job_saves_and_is_requeued_before_any_rank_exits(tmp_path):
+    def requeue():
+        (tmp_path / "requeueing").touch()
+        wait_until((tmp_path / "answered").exists)
+
+    with ExitStack() as stack:
+        jobs = submitit_job(stack, run := tmp_path / "run", requeue)
+        for job in jobs:
+            job.signal_group(signal.SIGTERM)
+        wait_until(lambda: record(run)["status"] == "interrupted")
+        for job in jobs:
+            job.signal_group(signal.SIGUSR2)
+        wait_until((tmp_path / "requeueing").exists)
+        time.sleep(0.5)
+        assert jobs[1].process.is_alive()
+        (tmp_path / "answered").touch()
+        assert [job.exit_code() for job in jobs] == [255, 143]
+    assert checkpoint(run)["step"] == rows(run)[-1]["step"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_under_srun_a_frozen_task_is_named_and_rank_0_still_requeues(frozen, impatient, tmp_path, capfd):
+    with ExitStack() as stack:
+        jobs = submitit_job(stack, tmp_path / "run", (tmp_path / "requeued").touch)
+        jobs[frozen].signal_group(signal.SIGSTOP)
+        for job in jobs:
+            job.signal_group(signal.SIGUSR2)
+        assert jobs[1 - frozen].exit_code() == 128 + signal.SIGUSR2
+    assert f"Gave up waiting for rank {frozen}" in capfd.readouterr().err
+    assert (tmp_path / "requeued").exists() == bool(frozen)
+
+
+@pytest.mark.parametrize(
+    ("sent", "requeues"),
+    [(["SIGUSR2"], 1), (["SIGTERM", "SIGUSR2"], 1), (["SIGUSR2", "SIGTERM", "SIGUSR2"], 1), (["SIGTERM"], 0)],
+)
+def test_a_warning_reaches_the_schedulers_handler_once(sent, requeues, monkeypatch):
+    monkeypatch.setattr("vitmask.distributed.signals.SECONDS_FOR_A_LATE_WARNING", 0.1)
+    calls = []
+
+    def run():
+        with StopSignals() as signals:
+            signals.defer()
+            for name in sent:
+                signal.raise_signal(signal.Signals[name])
+            raise Interrupted(signals.received)
+
+    with ExitStack() as stack:
+        for signum in (signal.SIGTERM, signal.SIGUSR2):
+            stack.callback(
+                signal.signal, signum, signal.signal(signum, lambda number, _: calls.append(number))
+            )
+        with pytest.raises(Interrupted):
+            run()
+    assert calls == [signal.SIGUSR2] * requeues
+
+
+def test_output_can_be_sent_to_a_file_as_plain_text(tmp_path):
+    def job():
+        terminal.send_output_to(tmp_path / "log")
+        terminal.say("one", "bold")
+        terminal.warn("two")
+        print("three")
+        os.write(2, b"four\n")
+
+    (process := multiprocessing.get_context("fork").Process(target=job)).start()
+    process.join()
+    assert (tmp_path / "log").read_text() == "one\nWarning: two\nthree\nfour\n"
