@@ -11,7 +11,7 @@ from vitmask.settings.keys import KNOWN_KEYS
 
 def parse(key, value):
     section, _, name = key.partition(".")
-    config = {"input": {"name": "native"}}
+    config = {"input": {"name": "native"}, "attention": {"name": "softcap"}}
     config[section] = config.get(section, {}) | {name: value} if name else value
     return Settings.parse(config)
 
@@ -51,6 +51,8 @@ def test_every_numeric_key_refuses_the_absurd():
         ("model.in_chans", 1, "should be 3"),
         ("model.stem_width", 10**9, "at most 10,000,000"),
         ("model.init_values", float("nan"), "a number"),
+        ("attention.cap", True, "a number from 0"),
+        ("attention.grid", [10**6, 7], "to 1,024"),
         ("optim.betas", [0.9, 95], "from 0 to 1"),
         ("optim.momentum", True, "from 0 to 1"),
         ("optim.min_lr", 0.01, "above optim.lr=0.001"),

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from tests import datasets
-from tests.commands import ROOT, checkpoint, record, rows, train
+from tests.commands import ROOT, checkpoint, interrupted, record, resumed, rows, train
 from vitmask.cli.main import main
 from vitmask.errors import WeightsError
 from vitmask.models.build import build_model
@@ -222,6 +222,19 @@ def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
     }
 
 
+def test_a_stopped_run_keeps_a_head_whose_indices_its_classes_were_taken_for(tmp_path):
+    """vitmask 0.1 took any numbers for indices, and its runs do not have the key that now says so."""
+    torch.save(build_model(ModelSettings.parse({"depth": 2}), 1000).state_dict(), tmp_path / "w.pt")
+    overrides = [
+        *datasets.on(datasets.folders(tmp_path / "data", "012")),
+        f"model.weights={tmp_path / 'w.pt'}",
+    ]
+    run = interrupted(tmp_path / "run", 2, *overrides, "data.classes_are_indices=true")
+    del (stored := record(run))["config"]["data"]["classes_are_indices"]
+    (run / "run.json").write_text(json.dumps(stored))
+    assert len(checkpoint(resumed(run))["state_dict"]["head.bias"]) == 1000
+
+
 def test_square_weights_give_the_same_logits_on_native_input(tmp_path):
     settings = ModelSettings.parse(dict(name="vit_tiny_patch16_224", **TINY))
     square, native = build_model(settings, 5), build_model(settings, 5, native=True)
@@ -251,3 +264,18 @@ def test_googles_vit_agrees_with_transformers_on_photographs(backend, tmp_path):
     pairs = [(row, expected[Path(row["file"]).name]) for row in found]
     assert all(ours["label"] == theirs["label"] for ours, theirs in pairs)
     assert sum(ours["prediction"] == theirs["prediction"] for ours, theirs in pairs) >= 98
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_googles_headless_vit_gives_the_features_of_transformers():
+    from transformers import ViTModel
+
+    try:
+        weights = read_weights(name := "google/vit-base-patch16-224-in21k")
+    except WeightsError as error:
+        pytest.skip(str(error))
+    load_weights(ours := build_model(ModelSettings.parse(weights.design), 2).eval(), weights, new_head=True)
+    images = torch.rand(1, 3, 224, 224) * 2 - 1
+    expected = ViTModel.from_pretrained(name)(images).last_hidden_state
+    torch.testing.assert_close(ours.forward_features(images), expected, rtol=0, atol=1e-4)

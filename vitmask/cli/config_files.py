@@ -13,6 +13,7 @@ from vitmask.settings.keys import CONFIGS, DEFAULTS
 
 _MAX_BYTES, _MAX_VALUES = 1_000_000, 50_000
 _PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*|%.*|---[ \t]*(?:#.*)?)?\n)*")
+_INTERPOLATED = re.compile(r"\$\{(?:[\w.]*\.)?(\w+)\}")
 _PACKAGE = re.compile(r"#\s*@package[ \t]+(\S+)")
 
 
@@ -20,7 +21,7 @@ class ConfigFiles(FileConfigSource):
     """Hydra's source of config files, with checks on those that are not our own."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
+        file = Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml")
         if Path(self.path) == CONFIGS or not file.is_file():
             return super().load_config(config_path)
         text, config = _read(file)
@@ -47,9 +48,10 @@ def _read(file: Path) -> tuple[str, DictConfig]:
         document = yaml.compose(text, yaml.SafeLoader)
         if document is not None and not isinstance(document, yaml.MappingNode) and document.value:
             raise ConfigError(f"{file} holds no keys. Write each setting as `key: value`, with the space.")
-        if document is not None and _count_values(document, {}) > _MAX_VALUES:
+        if document is not None and _count_values(document) > _MAX_VALUES:
             raise ConfigError(
-                f"{file} has more than {_MAX_VALUES:,} values once its aliases are written out. Use fewer."
+                f"{file} has more than {_MAX_VALUES:,} values once its aliases and interpolations are "
+                "written out. Use fewer of them."
             )
         config = OmegaConf.create(text)
     except UnicodeDecodeError:
@@ -62,14 +64,25 @@ def _read(file: Path) -> tuple[str, DictConfig]:
     return text, config
 
 
-def _count_values(node: yaml.Node, counted: dict[int, int]) -> int:
-    """An alias is the same node again, so this takes no longer than the text is long."""
-    if id(node) not in counted:
-        children = node.value if isinstance(node, yaml.CollectionNode) else []
-        if isinstance(node, yaml.MappingNode):
-            children = [part for pair in children for part in pair]
-        counted[id(node)] = 1 + sum(_count_values(child, counted) for child in children)
-    return counted[id(node)]
+def _count_values(document: yaml.Node) -> int:
+    """With aliases and interpolations written out. An interpolation is matched by its last name alone."""
+    counted: dict[int, int] = {}
+    by_name: dict[str, yaml.Node] = {}
+
+    def count(node: yaml.Node) -> int:
+        if id(node) not in counted:
+            counted[id(node)] = 1  # for whatever inside it refers to it
+            if isinstance(node, yaml.MappingNode):
+                by_name.update((str(key.value), value) for key, value in node.value if key.id == "scalar")
+                children = [part for pair in node.value for part in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                children = node.value
+            else:
+                children = [by_name[name] for name in _INTERPOLATED.findall(node.value) if name in by_name]
+            counted[id(node)] += sum(map(count, children))
+        return counted[id(node)]
+
+    return count(document)
 
 
 def _explain(file: Path, error: yaml.YAMLError) -> str:

@@ -39,12 +39,12 @@ def choose_head(
         in_order = indices == list(range(loaded))
         return Head(loaded, indices, weights.classes or (classes if in_order else None), is_new=False)
     if weights and not training:
-        known = f" ({some_of(weights.classes, 3)})" if weights.classes else ""
+        known = f" ({some_of(map(repr, weights.classes), 2)})" if weights.classes else ""
         has = f"a classifier for {loaded:,} other classes{known}" if loaded else "no classifier"
         raise WeightsError(
-            f"{weights.source} has {has}, so it cannot score these {len(classes):,} ({some_of(classes, 3)}). "
-            "Point data.root at the classes it was trained on, or fine-tune it with `vitmask train`."
-            + index_hint(classes, loaded or 0)
+            f"{weights.source} has {has}, so it cannot score these {len(classes):,} "
+            f"({some_of(map(repr, classes), 3)}). Point data.root at the classes it was trained on, or "
+            "fine-tune it with `vitmask train`." + index_hint(classes, loaded or 0)
         )
     outputs = model.num_classes or len(classes)
     if outputs == len(classes):

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import model_validator
 
 from vitmask.settings.base import OpenSection
+from vitmask.settings.limits import VARIANT_ARGUMENTS, require_within
 from vitmask.targets import absolute_address, short_name
 
 Softmax = Literal["sdpa", "reference", "masked_safe", "control"]
@@ -36,6 +37,12 @@ class AttentionSettings(OpenSection):
             raise ValueError("attention=custom needs attention.fn=pkg.module.name or path/file.py:name")
         if self.name != "custom" and self.fn:
             raise ValueError(f"attention.fn would be ignored by attention={self.name}; add attention=custom")
+        return self
+
+    @model_validator(mode="after")
+    def _a_variants_arguments_are_within_limits(self) -> Self:
+        if self.name in VARIANTS:
+            require_within(self.section, self.arguments, VARIANT_ARGUMENTS)
         return self
 
     @property

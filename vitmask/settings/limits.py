@@ -25,7 +25,7 @@ PositiveRate = Annotated[float, Field(gt=0, le=3e38)]
 
 Bounds = tuple[type, float, float]  # int or float, the least and the most
 
-# For the keys that go to timm. The first pattern that fits a key holds for it, and for each item of a list.
+# For the keys that are passed on. The first pattern that fits a key holds for it, or for its items.
 MODEL_ARGUMENTS: dict[str, Bounds] = {
     "depth": (int, 1, 2048),
     "depths": (int, 0, 2048),
@@ -46,6 +46,11 @@ OPTIM_ARGUMENTS: dict[str, Bounds] = {
     "beta[123]": (float, 0, 1),
     "momentum": (float, 0, 1),
     "eps": (float, 0, 1),
+}
+VARIANT_ARGUMENTS: dict[str, Bounds] = {
+    "size": (int, 0, MAX_SIDE),
+    "grid": (int, 1, 1024),
+    "cap": (float, 0, 10**9),
 }
 _ANY_OTHER_INTEGER = 10**7
 
