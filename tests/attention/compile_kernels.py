@@ -1,13 +1,21 @@
-"""Compile what TritonKernel would launch, for a GPU that is not there. Prints each kernel's shared memory."""
+"""Compile what `masked_safe` would launch, for a GPU that is not there, and print what each kernel became.
 
+Usage: compile_kernels.py ARCHITECTURE DTYPE:WIDTH:TOKENS[:OPTION...]...
+"""
+
+import io
+import json
+import os
+import re
 import sys
+from contextlib import redirect_stdout
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
-from vitmask.attention.backends.masked_safe.triton.launch import TritonKernel
+from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.triton import launch
 
 
 class AbsentGpu:
@@ -21,19 +29,52 @@ class AbsentGpu:
         return 0
 
 
-def compile_only(kernel, *args, grid, warmup, run=JITFunction.run, **kwargs):
-    compiled = run(kernel, *args, grid=grid, warmup=True, **kwargs)
-    assert compiled.asm["cubin"]
-    assert "atom." not in compiled.asm["ptx"]  # atomic sums would not repeat their bits
-    print(compiled.metadata.shared)
+def compile_only(kernel, grid, tiles, *arguments):
+    with redirect_stdout(io.StringIO()) as ptxas:
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "grid": grid}
+        compiled = kernel.warmup(*arguments, tiles.own, tiles.step, **options)
+    if not ptxas.getvalue():  # it was compiled for the forward pass
+        return
+    ptx = compiled.asm["ptx"]
+    facts = {
+        "kernel": kernel.__name__,
+        "variant": variant,
+        "spilled_bytes": int(re.search(r"(\d+) bytes spill stores", ptxas.getvalue())[1]),
+        "ptxas_notes": re.findall(r"\(C\d+\).*", ptxas.getvalue()),
+        "shared_bytes": compiled.metadata.shared,
+        "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
+        "slow_exponentials": ptx.count("ex2.approx.f32"),  # tl.exp2 gives the .ftz form
+        "mma": ptx.count("mma.sync"),
+        "wgmma": ptx.count("wgmma.mma_async"),
+        "tf32": ".tf32" in ptx,
+        "copies_ahead": ptx.count("cp.async.cg"),  # only 16 bytes at a time take this form
+        "narrow_accesses": len(re.findall(r"\b(ld|st)\.global\.[bu](8|16)\b", ptx)),
+    }
+    print(json.dumps(facts))
 
 
+def call_of(dtype, width, tokens, *options):
+    dtype, width, tokens = getattr(torch, dtype), int(width), int(tokens)
+    query, key, value = torch.empty(2, tokens, 3, 3, width, dtype=dtype).permute(2, 0, 3, 1, 4)  # as in timm
+    masks = {
+        "padding": torch.ones(2, 1, 1, tokens, dtype=torch.bool),
+        "float-padding": torch.ones(2, 1, 1, tokens, dtype=dtype),
+        "query-mask": torch.ones(2, 1, tokens, 1, dtype=torch.bool),
+        "window": torch.ones(1, 1, tokens, tokens, dtype=torch.bool),
+        "float-mask": torch.ones(2, 1, tokens, tokens, dtype=dtype),
+        "learned": torch.ones(1, 3, tokens, tokens),
+        "learned-keys": torch.ones(1, 3, 1, tokens),
+    }
+    mask = next((masks[option] for option in options if option in masks), None)
+    seeds, rate = (torch.zeros(2, 3, 2, dtype=torch.int32), 0.1) if "dropout" in options else (None, 0.0)
+    is_learned = any(option.startswith("learned") for option in options)
+    return KernelCall(query, key, value, mask, seeds, rate, "causal" in options, width**-0.5, is_learned)
+
+
+os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
 triton.runtime.driver.set_active(AbsentGpu())
-JITFunction.run = compile_only
+launch._launch = compile_only
 for variant in sys.argv[2:]:
-    dtype, width, mask_rows = variant.split(":")
-    q, k, v = torch.empty(2, 197, 3, 6, int(width), dtype=getattr(torch, dtype)).permute(2, 0, 3, 1, 4)
-    mask = torch.ones(2, 1, int(mask_rows), 197, dtype=torch.bool) if int(mask_rows) else None
-    kernel, stats = TritonKernel(q, k, v, mask, 0.1), torch.empty(2, 6, 197, 2)
-    output = kernel.forward(stats)
-    kernel.backward(output, output, stats)
+    call = call_of(*variant.split(":"))
+    output, stats = launch.forward(call)
+    launch.backward(call, output, output, stats)

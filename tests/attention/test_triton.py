@@ -1,14 +1,21 @@
 """Triton reads TRITON_INTERPRET when it is imported, so each way of running it gets its own process."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch._subclasses import FakeTensorMode
 
-from vitmask import check_attention
+from vitmask import check_attention, swap_attention
 from vitmask.attention import masked_safe
+from vitmask.attention.backends.masked_safe import dispatch, function
+from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for, using_tiles
+from vitmask.errors import AttentionError
 
 pytest.importorskip("triton")
 HERE = Path(__file__).parent
@@ -35,26 +42,118 @@ def test_against_float64(interpret, cases):
     assert " passed" in python(*arguments, TRITON_INTERPRET=interpret)
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
+EVERY_OPTION = "learned:causal:dropout"
+VARIANTS = {  # dtype:width:tokens:options
+    "bf16": [
+        f"bfloat16:64:197{options}"
+        for options in (
+            "",
+            ":padding",
+            ":float-padding",
+            ":window",
+            ":float-mask",
+            ":learned",
+            ":causal:dropout",
+        )
+    ],
+    "widths": [
+        "bfloat16:16:65:learned-keys",
+        "bfloat16:32:49:query-mask",
+        "bfloat16:72:256",
+        "bfloat16:128:1024:window",
+    ],
+    "fp16": ["float16:64:197", f"float16:64:197:{EVERY_OPTION}", f"float16:128:197:{EVERY_OPTION}"],
+    "float32": ["float32:64:197", f"float32:64:197:{EVERY_OPTION}", f"float32:128:197:{EVERY_OPTION}"],
+}
+
+
+def compiled(architecture, variants, cache):
+    output = python(HERE / "compile_kernels.py", architecture, *variants, TRITON_CACHE_DIR=str(cache))
+    return list(map(json.loads, output.splitlines()))
+
+
 @pytest.mark.parametrize(
-    "variants",  # dtype:width:rows of the mask
+    ("architecture", "variants"),
     [
-        ["bfloat16:64:0", "bfloat16:64:1", "bfloat16:64:197"],
-        pytest.param(
-            [
-                f"{dtype}:{shape}"
-                for dtype in ("bfloat16", "float16", "float32")
-                for shape in ("16:1", "128:0", "72:197")
-            ],
-            marks=pytest.mark.slow,
+        pytest.param(90, ["bfloat16:72:197", "bfloat16:64:197:learned:dropout"], id="90"),
+        *(
+            pytest.param(architecture, variants, marks=pytest.mark.slow, id=f"{architecture}-{name}")
+            for architecture in (80, 90)
+            for name, variants in VARIANTS.items()
         ),
     ],
 )
-def test_compiles_without_a_gpu(architecture, variants, tmp_path):
-    output = python(HERE / "compile_kernels.py", architecture, *variants, TRITON_CACHE_DIR=str(tmp_path))
-    shared = list(map(int, output.split()))
-    assert len(shared) == 3 * len(variants)
-    assert max(shared) <= SMALLEST_SHARED_MEMORY
+def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
+    kernels = compiled(architecture, variants, tmp_path)
+    assert [kernel["variant"] for kernel in kernels if kernel["kernel"] == "key_gradient_kernel"] == variants
+    for kernel in kernels:
+        dtype, width, _, *options = kernel["variant"].split(":")
+        assert not kernel["spilled_bytes"], kernel
+        assert not kernel["ptxas_notes"], kernel  # such as C7514, that it serialises the matrix products
+        assert not kernel["atomics"], kernel  # they would not repeat their bits
+        assert not kernel["slow_exponentials"], kernel
+        assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY, kernel
+        if kernel["kernel"] == "survey_kernel":
+            continue
+        takes_wgmma = architecture == 90 and dtype != "float32" and int(width) <= 64
+        assert kernel["wgmma"] if takes_wgmma else kernel["mma"] + kernel["wgmma"], kernel
+        assert kernel["tf32"] == (dtype == "float32"), kernel
+        # float32 tiles that serve two products are loaded ahead into registers.
+        assert kernel["copies_ahead"] or (dtype, kernel["kernel"]) == ("float32", "key_gradient_kernel"), (
+            kernel
+        )
+        assert not kernel["narrow_accesses"] or "query-mask" in options, kernel
+
+
+@pytest.mark.slow
+def test_compiles_when_triton_takes_a_size_of_one_for_a_constant(tmp_path):
+    assert len(compiled(80, ["float16:1:1:causal", f"float16:1:1:{EVERY_OPTION}"], tmp_path)) == 8
+
+
+def test_the_masks_that_timm_makes_reach_the_triton_kernel(monkeypatch):
+    timm = pytest.importorskip("timm")
+    calls, sizes = [], {"depth": 1, "embed_dim": 48, "num_heads": 2, "attn_drop_rate": 0.1}
+    monkeypatch.setattr(function, "attend", lambda call: calls.append(call) or call.query)
+    images, is_patch = torch.ones(2, 3, 32, 32), torch.arange(4) < torch.tensor([[4], [3]])
+    patches = {
+        "patches": torch.ones(2, 4, 768),
+        "patch_coord": torch.zeros(2, 4, 2).long(),
+        "patch_valid": is_patch,
+    }
+    for model, inputs in [
+        (timm.create_model("naflexvit_base_patch16_map", **sizes), patches),
+        (timm.create_model("beit_base_patch16_224", img_size=32, **sizes), images),
+        (timm.models.SwinTransformer(32, embed_dim=12, depths=(2,), num_heads=(2,), window_size=4), images),
+    ]:
+        with torch.autocast("cpu", torch.float16):
+            swap_attention(model, masked_safe)(inputs)
+    assert [call.mask is not None for call in calls] == [True] * 5
+
+    def on_a_gpu(item):
+        if not isinstance(item, torch.Tensor):
+            return item
+        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="cuda")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(dispatch, "_candidates", dispatch._candidates.__wrapped__)
+    with FakeTensorMode():
+        choices = [dispatch.choose(KernelCall(*map(on_a_gpu, call)), run_trial=False) for call in calls]
+    assert choices == [("triton", None)] * 5
+
+
+def test_tiles_are_set_for_a_block_and_checked():
+    usual, mine = tiles_for("forward", torch.bfloat16, 64), Tiles(128, 64, 8, 3)
+    with using_tiles(forward=mine):
+        assert (
+            tiles_for("forward", torch.bfloat16, 64) == mine != tiles_for("key_gradient", torch.bfloat16, 64)
+        )
+    assert tiles_for("forward", torch.bfloat16, 64) == usual
+    for wrong, message in [
+        ({"backward": mine}, "query_gradient"),
+        ({"forward": Tiles(48, 64, 4, 3)}, "powers"),
+    ]:
+        with pytest.raises(AttentionError, match=message), using_tiles(**wrong):
+            pass
 
 
 @pytest.mark.gpu

@@ -1,62 +1,165 @@
-"""Launch the Triton kernels on 4-D inputs with no mask or a boolean one."""
+"""The host's side of the Triton kernels. This module is a `Kernel`."""
 
+import functools
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+import triton.language as tl
 from torch import Tensor
 
+from vitmask.attention.backends.masked_safe import dropout
+from vitmask.attention.backends.masked_safe.interface import Gradients, KernelCall
 from vitmask.attention.backends.masked_safe.layout import empty_result
 from vitmask.attention.backends.masked_safe.scaling import split_scale
-from vitmask.attention.backends.masked_safe.triton import kernels
+from vitmask.attention.backends.masked_safe.triton.arguments import Attention, Dropout, Mask, Matrices
+from vitmask.attention.backends.masked_safe.triton.backward import key_gradient_kernel, query_gradient_kernel
+from vitmask.attention.backends.masked_safe.triton.bias_gradient import bias_gradient_kernel
+from vitmask.attention.backends.masked_safe.triton.forward import forward_kernel
+from vitmask.attention.backends.masked_safe.triton.survey import survey_kernel
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for
+
+_MAX_WIDTH = 128
+_MAX_OFFSET = 2**31 - 1  # one head's rows are addressed with 32 bits
+_MASK_DTYPES = (torch.bool, torch.float32, torch.bfloat16, torch.float16)
+_SURVEY_TILES = Tiles(64, 32, 4, 2)
+_BIAS_PROGRAMS = 1024  # enough to fill any GPU several times
+
+_constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
-class TritonKernel:
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> None:
-        self.inputs = query, key, value
-        (batch, heads, queries, width), keys = query.shape, key.shape[2]
-        self.pairs = batch * heads
-        if mask is None:
-            kind, self.masks = kernels.NO_MASK, (query, query[..., 0])  # never read
-        else:
-            mask = mask.view(torch.uint8)
-            kind = kernels.KEY_MASK if mask.shape[2] == 1 else kernels.FULL_MASK
-            live_keys = mask[:, :, 0] if mask.shape[2] == 1 else mask.amax(dim=2)
-            self.masks = mask.expand(batch, heads, queries, keys), live_keys.expand(batch, heads, keys)
-        # float16 has no products that overflow, and a scaled query would lose its small values.
-        scales = (1.0, scale) if query.dtype == torch.float16 else split_scale(scale)
-        self.numbers = heads, queries, keys, *scales
-        self.constants = {"WIDTH": width, "VALUE_WIDTH": value.shape[3], "MASK": kind.value}
+def refusal(call: KernelCall) -> str | None:
+    (_, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
+    if max(width, value_width) > _MAX_WIDTH:
+        return f"it takes head widths up to {_MAX_WIDTH}"
+    mask_size = 0
+    if call.mask is not None:
+        if call.mask.dtype not in _MASK_DTYPES:
+            return f"it takes no mask in {call.mask.dtype}"
+        mask_size = call.mask.shape[2] * (call.mask.shape[3] + 16)
+    if max(max(queries, keys) * heads * _MAX_WIDTH, mask_size) > _MAX_OFFSET:
+        return "it addresses an image's tokens and a head's mask with 32 bits"
+    return None
 
-    def forward(self, stats: Tensor) -> Tensor:
-        """Fills `stats`, (B, H, L, 2), for the backward pass."""
-        query, _, value = self.inputs
-        output = empty_result(query, value.shape[3])
-        self._launch(kernels.forward_kernel, query.shape[2], [output], [stats])
-        return output
 
-    def backward(self, upstream: Tensor, output: Tensor, stats: Tensor) -> list[Tensor]:
-        grad_query, grad_key, grad_value = grads = list(map(empty_result, self.inputs))
-        rows = [stats, stats.new_empty(stats.shape[:3])]
-        self._launch(kernels.query_gradient_kernel, grad_query.shape[2], [output, upstream, grad_query], rows)
-        self._launch(kernels.key_gradient_kernel, grad_key.shape[2], [upstream, grad_key, grad_value], rows)
-        return grads
+def forward(call: KernelCall) -> tuple[Tensor, Tensor]:
+    output = empty_result(call.query, call.value.shape[3])
+    stats = output.new_empty((*output.shape[:3], 2), dtype=torch.float32)
+    tiles = _tiles("forward", call)
+    with _on_device_of(output):
+        attention = _attention(call, tiles.step, tiles.step)
+        _launch(forward_kernel, _blocks(output, tiles), tiles, attention, _matrices(output), stats)
+    return output, stats
 
-    def _launch(self, kernel: Any, length: int, tensors: list[Tensor], row_data: list[Tensor]) -> None:
-        query, strided = self.inputs[0], [*self.inputs, *tensors, *self.masks]
-        # Fixed tiles: autotuning could choose differently in two runs, and so change the bits.
-        wide, bf16 = max(query.shape[3], self.inputs[2].shape[3]) > 64, query.dtype == torch.bfloat16
-        own, step = (32 if wide and not bf16 else 64), (64 if bf16 and not wide else 32)
-        with torch.cuda.device(query.device) if query.is_cuda else nullcontext():
-            kernel[(self.pairs * math.ceil(length / own),)](
-                *strided,
-                *row_data,
-                *(tuple(tensor.stride()) for tensor in strided),
-                *self.numbers,
-                **self.constants,
-                OWN=own,
-                STEP=step,
-                num_warps=4,
-                num_stages=2,
-            )
+
+def backward(call: KernelCall, upstream: Tensor, output: Tensor, row_stats: Tensor) -> Gradients:
+    grad_query, grad_key, grad_value = map(empty_result, call[:3])
+    deltas = row_stats.new_empty(row_stats.shape[:3])
+    of_queries, of_keys = _tiles("query_gradient", call), _tiles("key_gradient", call)
+    with _on_device_of(output):
+        shared = (
+            _attention(call, of_queries.step, of_keys.step),
+            _readable(upstream),
+            row_stats.contiguous(),
+            deltas,
+        )
+        results = _readable(output), _matrices(grad_query)
+        _launch(query_gradient_kernel, _blocks(grad_query, of_queries), of_queries, *shared, *results)
+        results = _matrices(grad_key), _matrices(grad_value)
+        _launch(key_gradient_kernel, _blocks(grad_key, of_keys), of_keys, *shared, *results)
+        grad_mask = _bias_gradient(call, *shared) if call.mask_needs_grad else None
+    return grad_query, grad_key, grad_value, grad_mask
+
+
+def _bias_gradient(call: KernelCall, *arguments: Any) -> Tensor:
+    assert call.mask is not None
+    tiles, (batch, heads, queries, _) = _tiles("bias_gradient", call), call.query.shape
+    counts = batch, heads, math.ceil(queries / tiles.own), math.ceil(call.key.shape[2] / tiles.step)
+    owned = tuple(1 if size == 1 else count for size, count in zip(call.mask.shape, counts, strict=True))
+    shared = tuple(count // own for count, own in zip(counts, owned, strict=True))
+    parts = min(math.prod(shared), math.ceil(_BIAS_PROGRAMS / math.prod(owned)))
+    sums = call.mask.new_empty((parts, *call.mask.shape), dtype=torch.float32)
+    _launch(bias_gradient_kernel, (math.prod(owned), parts), tiles, *arguments, sums, owned, shared)
+    return sums.sum(0) if parts > 1 else sums[0]
+
+
+def _attention(call: KernelCall, key_step: int, query_step: int) -> Attention:
+    """The kernels' view of the call, with its mask surveyed for steps of these sizes."""
+    (_, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
+    drop = None
+    if call.seeds is not None:
+        drop = Dropout(
+            call.seeds.contiguous(), dropout.threshold(call.dropout_p), dropout.rescale(call.dropout_p)
+        )
+    mask = None
+    if call.mask is not None:
+        mask = _mask(call.mask, max(queries, keys), _segment(keys, key_step), _segment(queries, query_step))
+    attention = Attention(
+        *map(_readable, call[:3]), mask, drop, heads, queries, keys, *_scales(call.scale, call.query.dtype),
+        _constant(width), _constant(value_width), _constant(call.is_causal),
+    )  # fmt: skip
+    if call.mask is not None:
+        mask_batch, mask_heads = call.mask.shape[:2]
+        grid = mask_batch * mask_heads * math.ceil(max(queries, keys) / _SURVEY_TILES.own), 2
+        _launch(survey_kernel, grid, _SURVEY_TILES, attention._replace(heads=mask_heads))
+    return attention
+
+
+def _mask(mask: Tensor, length: int, key_segment: int, query_segment: int) -> Mask:
+    batch, heads, rows, columns = mask.shape
+    is_bias = mask.is_floating_point()
+    if rows > 1 and columns > 1 and columns % 16:  # only aligned rows load as vectors, and ahead of their use
+        mask = F.pad(mask, (0, -columns % 16))
+    entries = mask.contiguous() if is_bias else mask.contiguous().view(torch.uint8)
+    survey = mask.new_empty((batch, heads, 4, length + -length % 16), dtype=torch.int32)
+    return Mask(
+        _matrices(entries), mask.shape[3], _matrices(survey), key_segment, query_segment,
+        _constant(rows > 1), _constant(columns > 1), _constant(is_bias),
+        _constant(torch.finfo(mask.dtype).min if is_bias else 0),
+    )  # fmt: skip
+
+
+def _segment(length: int, step: int) -> int:
+    """log2 of the smallest size that holds whole steps, and cuts the length into at most 32 segments."""
+    return (max(math.ceil(length / 32), step, _SURVEY_TILES.step) - 1).bit_length()
+
+
+@functools.lru_cache(maxsize=64)
+def _scales(scale: float, dtype: torch.dtype) -> tuple[float, float]:
+    if abs(scale) < 2**-100:
+        return float(scale), 1.0
+    # float16 has no products that overflow, and a scaled query would lose its small values.
+    exact, rest = (1.0, abs(scale)) if dtype == torch.float16 else split_scale(abs(scale))
+    return math.copysign(exact, scale), float(rest)
+
+
+def _readable(tensor: Tensor) -> Matrices:
+    """The kernels read unbroken rows, whose strides are as well aligned as their width."""
+    (_, _, rows, width), (by_batch, by_head, by_row, by_column) = tensor.shape, tensor.stride()
+    if by_column != 1 or (by_batch | by_head | by_row) % math.gcd(width, 8) or rows * by_row > _MAX_OFFSET:
+        return _matrices(tensor.clone(memory_format=torch.contiguous_format))
+    return Matrices(tensor, by_batch, by_head, by_row)
+
+
+def _matrices(tensor: Tensor) -> Matrices:
+    (batch, heads, _, _), (by_batch, by_head, by_row, _) = tensor.shape, tensor.stride()
+    return Matrices(tensor, by_batch if batch > 1 else 0, by_head if heads > 1 else 0, by_row)
+
+
+def _tiles(kernel: str, call: KernelCall) -> Tiles:
+    return tiles_for(kernel, call.query.dtype, max(call.query.shape[3], call.value.shape[3]))
+
+
+def _blocks(result: Tensor, tiles: Tiles) -> tuple[int]:
+    batch, heads, length, _ = result.shape
+    return (batch * heads * math.ceil(length / tiles.own),)
+
+
+def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    return torch.cuda.device(tensor.get_device()) if tensor.is_cuda else nullcontext()
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any) -> None:
+    kernel[grid](*arguments, tiles.own, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages)
