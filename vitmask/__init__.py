@@ -6,16 +6,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vitmask.attention import Context, Site, masked_softmax, swap_attention
     from vitmask.numerics import check_attention, gradient_report
+    from vitmask.numerics.diff import diff_models
+    from vitmask.watching import watch
 
-__all__ = ["Context", "Site", "check_attention", "gradient_report", "masked_softmax", "swap_attention"]
+__all__ = [
+    "Context",
+    "Site",
+    "check_attention",
+    "diff_models",
+    "gradient_report",
+    "masked_softmax",
+    "swap_attention",
+    "watch",
+]
 
 _HOMES = {
     "Context": "vitmask.attention",
     "Site": "vitmask.attention",
     "check_attention": "vitmask.numerics",
+    "diff_models": "vitmask.numerics.diff",
     "gradient_report": "vitmask.numerics",
     "masked_softmax": "vitmask.attention",
     "swap_attention": "vitmask.attention",
+    "watch": "vitmask.watching",
 }
 
 

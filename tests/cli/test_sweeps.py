@@ -1,9 +1,16 @@
 import json
+import os
 import signal
 
+import psutil
 import pytest
+import torch
 
 from tests.commands import ROOT, Background, assert_same_run, custom, losses, record, train, train_command
+from vitmask.comparison import outcomes
+from vitmask.distributed.cores import usable_cores
+from vitmask.distributed.slots import find_slots
+from vitmask.settings import TrainerSettings
 
 
 def statuses(sweep):
@@ -85,6 +92,66 @@ def test_submitits_local_executor(tmp_path):
     assert statuses(sweep) == {"sdpa-seed0": "finished", "masked_safe-seed0": "finished"}
     assert_same_run(sweep / "sdpa-seed0", train(tmp_path / "alone", "trainer.devices=2"))
     assert verdicts(sweep)["backends"]["masked_safe"]["numerics"] == "rounding"
+
+
+needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+
+
+@needs_two_cores
+def test_jobs_side_by_side_stop_go_on_and_give_the_same_bits(tmp_path, capfd):
+    overrides = ["-m", "seed=0,1,2", "trainer.max_steps=20", "sweep.parallel=2"]
+    with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
+        job.wait_for_step(sweep / "sdpa-seed0", 2)
+        cores = {tuple(process.cpu_affinity()) for process in psutil.Process(job.pid).children()}
+        job.signal_group(signal.SIGINT)
+        assert job.exit_code() == 130
+    assert len(cores) == 2
+    assert not set.intersection(*map(set, cores))
+    assert statuses(sweep)["sdpa-seed0"] == "interrupted"
+    assert "sdpa-seed2" not in statuses(sweep)
+    train(sweep, *overrides)
+    assert "[3/3] sdpa-seed" in capfd.readouterr().out
+    assert "resuming after step" in (sweep / "logs" / "sdpa-seed0.log").read_text()
+    assert_same_run(sweep / "sdpa-seed0", train(tmp_path / "whole", "trainer.max_steps=20"))
+    assert set(statuses(sweep).values()) == {"finished"}
+
+
+@pytest.mark.slow
+@needs_two_cores
+def test_a_job_that_fails_beside_others_is_shown(tmp_path, capfd):
+    train(tmp_path, "-m", "attention=sinks,sdpa", "attention.kernel=math", "sweep.parallel=auto", expect=1)
+    assert "failed. The attention config does not fit Sinks" in capfd.readouterr().out
+    assert verdicts(tmp_path)["backends"]["sinks+kernel=math"]["answer"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("visible", "devices", "wanted", "expected"),
+    [
+        (None, None, None, [("0",), ("1",), ("2",), ("3",)]),
+        ("4,5,GPU-a,7", 2, None, [("4", "5"), ("GPU-a", "7")]),
+        (None, None, 2, [("0",), ("1",)]),
+        (None, "auto", 2, [("0", "1", "2", "3")]),
+    ],
+)
+def test_each_job_gets_its_own_gpus_and_cores(visible, devices, wanted, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    slots = find_slots([TrainerSettings.parse({"devices": devices})] * 9, wanted)
+    assert [slot.gpus for slot in slots] == expected
+    assert [core for slot in slots for core in slot.cores] == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("margin", "looks"), [(0.01, [[0, 1, 2], [3]]), pytest.param(50, [[0, 1, 2]], marks=pytest.mark.slow)]
+)
+def test_seeds_are_added_until_it_settles_or_the_limit(margin, looks, tmp_path, monkeypatch):
+    monkeypatch.setattr(outcomes, "at_chance", lambda runs: False)  # one step learns nothing
+    settings = ["trainer.max_steps=1", "probes.enabled=false", "sweep.max_seeds=4", f"sweep.margin={margin}"]
+    found = verdicts(train(tmp_path, "-m", "attention=sdpa,control", *settings))
+    assert json.loads((tmp_path / "looks.json").read_text())["seeds"] == looks
+    assert (found["look"], found["backends"]["control"]["seeds"]) == (len(looks), sum(looks, []))  # noqa: RUF017
+    assert found["backends"]["control"]["outcome"] == ("equivalent" if margin == 50 else "inconclusive")
 
 
 def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch, capfd):

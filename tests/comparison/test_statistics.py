@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from vitmask.comparison.statistics import ERROR_RATE, interval, judge_outcome
+from vitmask.comparison.statistics import ERROR_RATE, error_rate_at, interval, judge_outcome, pooled_spread
 
 MARGIN, TRIALS = 0.5, 2000
 
@@ -66,3 +66,15 @@ def test_more_seeds_settle_what_three_cannot():
     assert (
         Counter(verdict for (verdict,) in simulate(0, 3, 1, noise=0.6 / 2**0.5))["equivalent"] < 0.1 * TRIALS
     )
+
+
+def test_the_pooled_spread_is_that_of_a_two_way_analysis_of_variance():
+    scores = np.random.default_rng(0).normal(size=(4, 3))
+    residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
+    found = pooled_spread([dict(enumerate(row)) for row in scores])
+    assert found == pytest.approx(((2 * (residuals**2).sum() / 6) ** 0.5, 6))
+    assert pooled_spread([{0: 1.0, 1: 2.0, 2: 4.0}, {0: 1.5, 1: 2.0}, {0: 1.0}]).degrees == 1
+
+
+def test_the_looks_share_the_error_rate():
+    assert 0.99 * ERROR_RATE < sum(map(error_rate_at, range(1, 1000))) <= ERROR_RATE

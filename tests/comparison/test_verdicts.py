@@ -1,4 +1,5 @@
 import base64
+import csv
 import json
 import re
 import shlex
@@ -11,7 +12,9 @@ import pytest
 
 from tests.commands import assert_same_run, custom, record, rows, train
 from vitmask.cli.main import main
+from vitmask.comparison.as_json import plain
 from vitmask.comparison.verdicts import compare
+from vitmask.errors import RunError
 
 FAULTY = custom("tests/numerics/faulty.py", "attention")
 
@@ -21,7 +24,7 @@ def compared(*arguments, out):
     return json.loads((out / "comparison.json").read_text())
 
 
-def test_correct_backends_are_rounding_and_bugs_are_different(tmp_path):
+def test_correct_backends_are_rounding_and_bugs_are_different(tmp_path, capfd):
     faults = ["no_scale", "wrong_axis", "detached", "subtle_scale", "subtle_backward"]
     for name in ("sdpa", "reference", "masked_safe", "control"):
         train(tmp_path / name, f"attention={name}")
@@ -35,6 +38,15 @@ def test_correct_backends_are_rounding_and_bugs_are_different(tmp_path):
     assert {name: backend["numerics"] for name, backend in found["backends"].items()} == expected | {
         "blind": "unknown"
     }
+    answers = {"rounding": "luck", "different": "bug"}
+    assert {name: backend["answer"] for name, backend in found["backends"].items()} == {
+        name: answers[numerics] for name, numerics in expected.items()
+    } | {"sdpa": "baseline", "blind": "unknown"}
+    assert all(". " not in backend["summary"] for backend in found["backends"].values())
+    scores = [backend["top1"] for backend in found["backends"].values()]
+    assert scores == sorted(scores, reverse=True)
+    printed = capfd.readouterr().out.rpartition("Files: ")[2].splitlines()[1:-1]
+    assert max(map(len, printed)) <= 80
     assert found["baseline"] == "sdpa"
     assert {backend["outcome"] for backend in found["backends"].values()} == {"baseline", "inconclusive"}
     decided = found["backends"]["subtle_backward"]["decided_by"]
@@ -93,6 +105,7 @@ def make(real, tmp_path):
         about = record(real) | {"status": status, "steps": steps}
         about["config"] |= {"seed": seed, "attention": {"name": name, "label": label}}
         about["config"]["optim"]["lr"] = lr
+        about |= {"last_step": steps, "error": "Out of luck. Try again."}
         (directory / "run.json").write_text(json.dumps(about))
         noise = np.random.default_rng([seed, len(name)]).random(steps).tolist()
         lines = [
@@ -102,6 +115,8 @@ def make(real, tmp_path):
         (directory / "metrics.jsonl").write_text(
             "\n".join([*lines, json.dumps(rows(real)[-1] | {"step": steps, "val/top1": top1}), ""])
         )
+        if status == "failed":
+            (directory / "probes.jsonl").unlink()
         return directory
 
     return copy
@@ -145,12 +160,57 @@ def test_nothing_is_dropped_silently(make, tmp_path, capfd):
         assert all(str(path) in shown for path in odd)
 
 
+def test_a_crashed_backend_is_never_the_baseline_and_shows_its_error(make, tmp_path):
+    make("sdpa", 0, status="failed"), make("reference", 0), make("masked_safe", 0)
+    train(tmp_path / "runs", "-m", "attention=sinks", "attention.colour=red", expect=1)
+    found = plain(compare([tmp_path]))
+    assert (found["baseline"], found["backends"]["reference"]["seeds"]) == ("masked_safe", [0])
+    assert "Out of luck" in found["backends"]["sdpa"]["summary"]
+    assert "colour" in found["backends"]["sinks+colour=red"]["summary"]
+    assert "probes.enabled" not in json.dumps(found)
+    with pytest.raises(RunError, match="sdpa crashed"):
+        compare([tmp_path], baseline="sdpa")
+
+
+def test_at_chance_level_nothing_was_learned(make, tmp_path):
+    for seed in range(3):
+        make("sdpa", seed, 10.0), make("reference", seed, 10.0)
+    found = plain(compare([tmp_path]))["backends"]
+    assert (found["reference"]["outcome"], found["reference"]["seeds_needed"]) == ("inconclusive", None)
+    assert all("nothing was learned" in backend["summary"] for backend in found.values())
+
+
+def test_a_log_that_was_cut_short_does_not_pass_an_early_score_for_the_last(make, real, tmp_path):
+    log = make("sdpa", 0, 11.8) / "metrics.jsonl"
+    log.write_text(json.dumps(rows(log.parent)[-1] | {"step": 2}) + "\n")
+    found = plain(compare([tmp_path]))
+    assert found["backends"]["sdpa"]["top1"] == record(real)["result"]["val/top1"] != 11.8
+    assert "cut short" in found["notes"][0]
+
+
+def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_path):
+    for seed in range(3):
+        for lr, usual, mine in [(0.1, 70, 60), (0.2, 75, 70), (0.4, 72, 80)]:
+            (
+                make("sdpa", seed, usual + seed, lr=lr),
+                make("gated", seed, mine + 1.1 * seed + 9 * (seed == 0), lr=lr),
+            )
+    found = plain(compare([tmp_path], best_of="optim.lr"))
+    gated = found["backends"]["gated"]
+    assert (gated["best_of"], found["backends"]["sdpa"]["best_of"]) == ({"optim.lr": 0.4}, {"optim.lr": 0.2})
+    assert (gated["seeds"], gated["outcome"]) == ([1, 2], "better")
+    assert gated["top1_difference"]["mean"] == pytest.approx(5.15)
+    assert ["gated" in note for note in found["notes"] if "at the edge" in note] == [True]
+    with pytest.raises(RunError, match="They differ in optim.lr"):
+        compare([tmp_path], best_of="optim.rate")
+
+
 def test_other_settings_make_groups_or_a_refusal(make, tmp_path, capfd):
     make("sdpa", 0), make("reference", 0, lr=0.5)
     assert main(["compare", str(tmp_path)]) == 1
     assert "reference: optim.lr=0.5" in capfd.readouterr().err
     make("sdpa", 0, 10.0, lr=0.5), make("reference", 0, 81.0)
-    found = compared(tmp_path, out=tmp_path)["backends"]
+    found = plain(compare([tmp_path]))["backends"]
     assert found["reference (optim.lr=0.5)"]["top1_difference"]["mean"] == 70
     assert found["reference (optim.lr=0.002)"]["top1_difference"]["mean"] == 1
 
@@ -170,14 +230,20 @@ class Page(HTMLParser):
 
 
 def test_the_report_stands_alone_and_user_text_stays_text(make, tmp_path, capfd):
-    name = r"_<script>$\x$[/b]&é"
+    name = r"=_<script>$\x$[/b]&é"
     make("sdpa", 0), make("reference", 0, label=name)
     compared(tmp_path, out=tmp_path)
     page = Page(tmp_path / "report.html")
     assert name in page.text
     assert name in capfd.readouterr().out
     assert not page.tags & {"script", "link", "iframe"}
-    assert len(page.sources) == 4
+    assert len(page.sources) == 5
+    assert [pdf.read_bytes()[:4] for pdf in tmp_path.glob("*.pdf")] == [b"%PDF"] * 5
+    with (tmp_path / "comparison.csv").open(encoding="utf-8") as file:
+        assert {row["backend"]: row["parameters"] for row in csv.DictReader(file)}[f"'{name}"] == "111242"
+    assert r"=\_\<script\>\$\\x\$\[/b\]\&é" in (tmp_path / "comparison.md").read_text("utf-8")
+    latex = r"=\_\textless{}script\textgreater{}\$\textbackslash{}x\${[}/b]\&é"
+    assert latex in (tmp_path / "comparison.tex").read_text("utf-8")
     for source in page.sources:
         svg = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
         assert name in "".join(svg.itertext())

@@ -8,10 +8,14 @@ import torch.nn.functional as F
 
 from examples.sigmoid_attention import sigmoid_attention
 from examples.softcap_attention import softcap_attention
+from tests.numerics import coarse
 from tests.numerics.faulty import attention, scale_gradient
-from vitmask import Site, check_attention, masked_softmax
+from tests.watching.loops import Net, batch
+from vitmask import Site, check_attention, masked_softmax, swap_attention
 from vitmask.attention import masked_safe, reference, sdpa
 from vitmask.attention.call import Call
+from vitmask.numerics import precision
+from vitmask.numerics.probes import probe
 
 check = functools.partial(check_attention, device="cpu")
 NARROW = Site("attn", 0, 1, heads=1, head_dim=16, dim=16)
@@ -37,6 +41,8 @@ def test_the_other_backends_are_right_but_have_hazards():
     assert not fused.strict
     assert "NaN in padding" in names(fused, "warn")
     assert fused["bfloat16"].grade == "pass"
+    assert "query gradient is off by 2" in fused["shared offsets"].detail  # a quarter, and not 0.3%
+    assert "masked_safe" in fused["shared offsets"].detail
     assert not textbook.ok
     assert not names(textbook, "fail")
     assert {"bfloat16", "float16", "fully masked rows"} <= names(textbook, "warn")
@@ -80,6 +86,66 @@ def test_a_fault_fails_and_is_named(fault, row, cause):
     assert not report.ok
     assert report[row].grade == "fail"
     assert cause in report[row].detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "row", "cause"),
+    [
+        ("scale ignored", "bfloat16", "`scale` argument is ignored"),
+        ("scale off", "bfloat16", "scale is wrong: about 1.01"),
+        pytest.param("not causal", "bfloat16", "`is_causal` is ignored", marks=pytest.mark.slow),
+        ("mask ignored under autocast", "bfloat16 autocast", "mask is ignored"),
+    ],
+)
+def test_a_fault_in_one_arithmetic_alone_fails(fault, row, cause):
+    report = check(functools.partial(coarse.wrong_in_half, fault=fault), site=NARROW)
+    assert report[row].grade == "fail"
+    assert cause in report[row].detail
+
+
+def test_a_cast_that_autocast_undoes_is_a_warning():
+    report = check(coarse.undone_by_autocast, site=NARROW)
+    assert (report["bfloat16"].grade, report["bfloat16 autocast"].grade) == ("pass", "warn")
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        coarse.in_tf32,
+        coarse.cast_to_half,
+        pytest.param(functools.partial(coarse.in_tf32, truncate=False), marks=pytest.mark.slow),
+        pytest.param(functools.partial(coarse.cast_to_half, dtype="float16"), marks=pytest.mark.slow),
+    ],
+)
+def test_coarser_arithmetic_is_a_warning_and_a_scale_one_percent_off_still_fails(kernel):
+    right, wrong = check(kernel, site=NARROW), check(functools.partial(kernel, factor=1.01), site=NARROW)
+    assert right.ok, right
+    assert right["output"].grade == "warn"
+    assert wrong["output"].grade == "fail"
+    assert "1.01" in wrong["output"].detail
+
+
+@pytest.mark.parametrize(("factor", "ok"), [pytest.param(1, True, marks=pytest.mark.slow), (1.1, False)])
+def test_finite_differences_see_through_a_cast_to_half(factor, ok):
+    def variant(q, k, v):
+        return coarse.cast_to_half(scale_gradient(q, factor), k, v)
+
+    assert check(variant, variant=True, site=NARROW).ok == ok
+
+
+def test_a_device_without_float64_is_given_none(monkeypatch):
+    def refusing(q, k, v):
+        seen.add(q.dtype)
+        return sdpa(q, k, v)
+
+    seen = set()
+    monkeypatch.setattr(precision, "has_float64", lambda device: False)
+    assert check(refusing, site=NARROW).ok
+    probed = probe(
+        model := swap_attention(Net(dropout=0.0), refusing), lambda: model(batch(1)[0]), torch.float32
+    )
+    assert probed["block.attn"]["budget_used"] < 1
+    assert seen == {torch.float32, torch.bfloat16, torch.float16}
 
 
 def tiled_heads(call):

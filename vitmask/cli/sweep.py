@@ -1,9 +1,10 @@
-"""Names for a sweep's directories, which stay the same when it is run again."""
+"""What Hydra knows of a sweep, and names for its directories that stay the same when it is run again."""
 
 import hashlib
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,13 +25,28 @@ _MAX_NAME = 120
 _SWEPT = "VITMASK_SWEPT_KEYS"
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep that Hydra has started."""
+
+    directory: Path
+    launches_here: bool  # Hydra's own launcher calls each job in this process
+    is_grid: bool  # Hydra's own sweeper needs no job's result to choose the next
+    settings: Any  # the `sweep` section, as yet unchecked
+
+
 class SweepWatcher(Callback):
     """A Hydra callback that notes where a sweep goes and what it varies. Hydra tells that in no other way."""
 
-    directories: ClassVar[list[Path]] = []
+    latest: ClassVar[Sweep | None] = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        self.directories.append(Path(config.hydra.sweep.dir))
+        SweepWatcher.latest = Sweep(
+            Path(config.hydra.sweep.dir),
+            config.hydra.launcher._target_.endswith(".BasicLauncher"),
+            config.hydra.sweeper._target_.endswith(".BasicSweeper"),
+            OmegaConf.to_container(config.sweep, resolve=True) if "sweep" in config else {},
+        )
         parsed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         swept += map(key_of, config.hydra.sweeper.get("params") or {})

@@ -26,6 +26,7 @@ _BASELINE, _CONTROL = "#1b1f24", "#8b949e"
 _STYLE: Any = {
     "text.parse_math": False,  # a $ in a backend's name is a $
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # TrueType, which publishers ask for
     "svg.hashsalt": "vitmask",
     "font.size": 9,
     "axes.spines.top": False,
@@ -39,6 +40,9 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Plot:
+    """One figure. `name` is for its file."""
+
+    name: str
     title: str
     caption: str
     figure: Figure
@@ -53,6 +57,7 @@ def styled() -> Iterator[None]:
 
 def draw(verdicts: list[Verdict], margin: float) -> list[Plot]:
     """For the backends of one group."""
+    verdicts = [verdict for verdict in verdicts if verdict.runs[0].started]
     palette = iter(_COLOURS * len(verdicts))
     colours = {
         v.backend: _BASELINE if v.is_baseline else _CONTROL if _is_control(v) else next(palette)
@@ -61,6 +66,8 @@ def draw(verdicts: list[Verdict], margin: float) -> list[Plot]:
     plots = [_curves(verdicts, colours)]
     if paired := [verdict for verdict in verdicts if verdict.pairs]:
         plots.append(_gaps(paired, colours, margin))
+    if timed := [v for v in verdicts if v.speed("images_per_second") and v.scores("val/top1")]:
+        plots.append(_speed(timed, colours))
     if probed := [
         verdict for verdict in verdicts if any(row["sites"] for run in verdict.runs for row in run.probes)
     ]:
@@ -78,10 +85,11 @@ def _curves(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
         for axes, metric in ((val_loss, "val/loss"), (top1, "val/top1")):
             _band(
                 axes,
-                [_series(run.validations, lambda row, m=metric: row[m]) for run in runs],
+                [_series(run.validations, lambda row, m=metric: row.get(m)) for run in runs],
                 colours[verdict.backend],
             )
     return Plot(
+        "curves",
         "Loss and accuracy",
         "Lines are means over seeds. Bands reach from the lowest seed to the highest.",
         figure,
@@ -103,10 +111,7 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
                 )
         assert verdict.top1 is not None
         found = verdict.top1.difference
-        by_seed = [
-            ours.validations[-1]["val/top1"] - theirs.validations[-1]["val/top1"]
-            for ours, theirs in verdict.pairs
-        ]
+        by_seed = [ours.final["val/top1"] - theirs.final["val/top1"] for ours, theirs in verdict.pairs]
         forest.plot(by_seed, [place + 0.18] * len(by_seed), "|", color=colour, markersize=6)
         forest.errorbar(
             found.mean, place, xerr=(found.high or found.mean) - found.mean, fmt="o", color=colour, capsize=3
@@ -114,7 +119,8 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
     _log_scale(gap)
     forest.axvspan(-margin, margin, color="#2da44e", alpha=0.12, linewidth=0)
     forest.axvline(0, color=_BASELINE, linewidth=0.6)
-    forest.set(yticks=[], ylim=(len(verdicts) - 0.4, -0.6), xlabel="")
+    forest.set(ylim=(len(verdicts) - 0.4, -0.6), xlabel="")
+    _label_rows(forest, verdicts)
     forest.spines["left"].set_visible(False)
     yardstick = (
         "The grey area is the control: how far rounding alone moves this curve."
@@ -125,7 +131,22 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
         f"Left: the median over seeds; {_GAP_FLOOR:g} stands for equal bits. {yardstick} A bug shows as a "
         "gap from the first steps. Right: each interval, with a tick for each seed, and the margin in green."
     )
-    return Plot("How far the runs drift apart", caption, figure)
+    return Plot("gaps", "How far the runs drift apart", caption, figure)
+
+
+def _speed(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
+    figure, (axes,) = _panels(verdicts, colours, "Final top-1, %")
+    for verdict in verdicts:
+        point: Any = verdict.speed("images_per_second"), verdict.final("val/top1")
+        colour = colours[verdict.backend]
+        axes.errorbar(*point, yerr=verdict.deviation("val/top1"), fmt="o", color=colour, capsize=3)
+        axes.annotate(_short(verdict.backend), point, (6, 4), textcoords="offset points", color=colour)
+    axes.set(xlabel="images per second")
+    axes.margins(0.12)
+    caption = (
+        "Means over seeds, with one standard deviation. Speeds compare only on an otherwise idle machine."
+    )
+    return Plot("speed", "Accuracy against speed", caption, figure)
 
 
 def _errors(verdicts: list[Verdict]) -> Plot:
@@ -146,8 +167,10 @@ def _errors(verdicts: list[Verdict]) -> Plot:
             )
             ticks = np.unique(np.linspace(0, len(steps) - 1, 3).round().astype(int))
             axes.set_xticks(ticks, [f"{steps[tick]:,}" for tick in ticks])
-            labelled = range(0, len(layers), -(-len(layers) // 8)) if place % columns == 0 else []
-            axes.set_yticks(labelled, [printable(layers[row]) for row in labelled])
+            # A panel whose layers are those of its neighbour shares its labels.
+            has_own = place % columns == 0 or layers != _budget_grid(verdicts[place - 1].runs, key)[1]
+            labelled = range(0, len(layers), -(-len(layers) // 12)) if has_own else []
+            axes.set_yticks(labelled, [_short(layers[row], 32) for row in labelled])
             axes.set_title(f"{_short(verdict.backend)}\n{name}", fontsize=9)
             axes.set_visible(True)
     bar = figure.colorbar(
@@ -158,6 +181,7 @@ def _errors(verdicts: list[Verdict]) -> Plot:
         "The worst of the output and the three gradients against float64, over all seeds, by layer and step. "
     )
     return Plot(
+        "errors",
         "Error by layer and step",
         caption + "Blue is within what rounding allows, and red is beyond it.",
         figure,
@@ -187,12 +211,12 @@ def _scores(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
         if key != "entropy":
             _log_scale(axes)
     caption = "Rounding costs more as scores grow and attention sharpens, so precision is lost late."
-    return Plot("Score growth and entropy", caption, figure)
+    return Plot("scores", "Score growth and entropy", caption, figure)
 
 
 def _panels(verdicts: list[Verdict], colours: dict[str, str], *titles: str) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(10, 3.3), layout="constrained")
-    panels = list(figure.subplots(1, len(titles)))
+    panels = list(figure.subplots(1, len(titles), squeeze=False)[0])
     for axes, title in zip(panels, titles, strict=True):
         axes.set(title=title, xlabel="step")
         axes.locator_params(axis="x", nbins=5)
@@ -200,6 +224,12 @@ def _panels(verdicts: list[Verdict], colours: dict[str, str], *titles: str) -> t
     names = [f" {_short(verdict.backend, 40)}" for verdict in verdicts]  # a leading _ would hide the entry
     figure.legend(handles, names, loc="outside lower center", ncols=min(len(names), 5))
     return figure, panels
+
+
+def _label_rows(axes: Axes, verdicts: list[Verdict]) -> None:
+    axes.set_yticks(range(len(verdicts)), [_short(verdict.backend) for verdict in verdicts])
+    axes.tick_params(axis="y", length=0)
+    axes.figure.set_figheight(max(3.3, 1.2 + 0.25 * len(verdicts)))  # type: ignore[union-attr]
 
 
 def _band(

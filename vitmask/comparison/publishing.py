@@ -3,6 +3,7 @@
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -12,14 +13,29 @@ from vitmask.runs.wandb_access import project_name, start_run
 from vitmask.terminal import say
 
 
+def logger_of(comparison: Comparison) -> dict[str, Any]:
+    """The `logger` section of its runs' config. A watched run has none."""
+    run = next(run for verdict in comparison.verdicts for run in verdict.runs if run.started)
+    return {} if run.is_watched else run.record["config"]["logger"]
+
+
 def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Path) -> None:
     import wandb
 
-    logger = comparison.verdicts[0].runs[0].record["config"]["logger"]
-    where = {"project": project_name(logger["project"]), "entity": logger["entity"], "group": logger["group"]}
-    rows = [[verdict.name, *tables.row_of(verdict)[1:]] for verdict in comparison.verdicts]
+    logger = logger_of(comparison)
+    where = {key: logger.get(key) for key in ("entity", "group")} | {
+        "project": project_name(logger.get("project"))
+    }
+    answers = {
+        verdict.name: tables.answer_and_summary(comparison, verdict) for verdict in comparison.verdicts
+    }
+    rows = [
+        [verdict.name, *answers[verdict.name], *tables.row_of(verdict)[1:]] for verdict in comparison.verdicts
+    ]
+    columns = [tables.COLUMNS[0], "answer", "summary", *tables.COLUMNS[1:]]
     with start_run(folder, say, name="comparison", job_type="comparison", **where) as run:
-        content = {"comparison/verdicts": wandb.Table(columns=tables.COLUMNS, data=rows)}
+        run.notes = "\n\n".join(f"{name}: {answer}. {summary}" for name, (answer, summary) in answers.items())
+        content = {"comparison/verdicts": wandb.Table(columns=columns, data=rows)}
         content["comparison/report"] = wandb.Html((folder / "report.html").read_text("utf-8"), inject=False)
         for group, group_plots in zip(comparison.groups, plots, strict=True):
             for plot in group_plots:
@@ -29,6 +45,9 @@ def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Pat
                 content[f"comparison/{key}"] = wandb.Image(Image.open(png), caption=plot.caption)
         run.log(content)
         for verdict in comparison.verdicts:
+            run.summary[f"answer/{verdict.name}"], run.summary[f"summary/{verdict.name}"] = answers[
+                verdict.name
+            ]
             run.summary[f"numerics/{verdict.name}"] = verdict.numerics.verdict
             run.summary[f"outcome/{verdict.name}"] = verdict.outcome
     wandb.teardown()

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,13 @@ class Omission:
     reason: str
 
 
+class Tuning(NamedTuple):
+    """A run's value of the setting that `--best-of` chooses."""
+
+    key: str
+    value: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """A training run's record and logs."""
@@ -35,6 +42,7 @@ class Run:
     validations: list[Row]
     probes: list[Row]
     speed: list[Row]
+    tuning: Tuning | None = None
 
     @property
     def seed(self) -> int:
@@ -53,16 +61,55 @@ class Run:
         return self.attention["name"] == "control"
 
     @property
+    def is_watched(self) -> bool:
+        """Whether it is someone's own loop, which `watch` recorded."""
+        return self.record.get("kind") == "watch"
+
+    @property
+    def started(self) -> bool:
+        return "data" in self.record
+
+    @property
+    def failed(self) -> bool:
+        return self.record["status"] == "failed"
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.record.get("non_finite"))
+
+    @property
     def finished(self) -> bool:
-        return self.record["status"] == "finished" and bool(self.validations)
+        return self.record["status"] == "finished" and self.has("val/top1")
 
     @property
     def last_step(self) -> int:
+        if self.record["status"] == "finished":
+            return self.record.get("last_step", self.record["steps"])
         return int(self.steps[-1]) if len(self.steps) else 0
 
     @property
     def stopped_early(self) -> bool:
         return self.finished and self.last_step < self.record["steps"]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether metrics.jsonl has lost the last validation, of which run.json has a copy."""
+        logged = self.validations[-1]["step"] if self.validations else -1
+        has_result = self.record["status"] == "finished" and "val/top1" in self.record.get("result", {})
+        return has_result and logged < self.record.get("validated_step", self.last_step)
+
+    @property
+    def final(self) -> Row:
+        """The scores of its last validation."""
+        return (
+            self.record["result"] if self.is_cut_short else self.validations[-1] if self.validations else {}
+        )
+
+    def has(self, metric: str) -> bool:
+        return self.final.get(metric) is not None
+
+    def losses_at(self, steps: np.ndarray) -> np.ndarray:
+        return self.losses[np.searchsorted(self.steps, steps)]
 
     def callbacks(self) -> dict[str, Any]:
         config = relocated(self.record["config"], self.record.get("directory"), ".")
@@ -71,7 +118,7 @@ class Run:
     def setting(self) -> dict[str, Any]:
         """All that decides the result, apart from attention and the seed."""
         recipe = recipe_of(self.record["config"]) | {
-            "data fingerprint": "/".join(self.record["data"]["fingerprint"].values()),
+            "data fingerprint": "/".join(self.record["data"].get("fingerprint", {}).values()),
             "first step": self.record.get("first_step", 0),
             "model code": self.record.get("model_source"),
         }
@@ -81,11 +128,12 @@ class Run:
 
     def omission(self) -> Omission:
         """For a run that did not finish."""
-        if self.record["status"] == "failed":
-            return Omission(self.path, "failed", self.record.get("error", ""))
+        if self.failed or not self.started:
+            return Omission(self.path, "failed", self.record.get("error", "It never started."))
         if self.record["status"] == "finished":
-            return Omission(self.path, "unfinished", "It has no validation.")
-        reached = f"{self.last_step:,} of {self.record.get('steps', 0):,} steps"
+            return Omission(self.path, "unfinished", "It has no validation with a val/top1.")
+        planned = f" of {steps:,}" if (steps := self.record.get("steps")) else ""
+        reached = f"{self.last_step:,}{planned} steps"
         return Omission(self.path, "unfinished", f"Its status is {self.record['status']}, after {reached}.")
 
 
@@ -97,8 +145,6 @@ def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
             record = directory.read()
             if record.get("kind") == "eval":
                 omissions.append(Omission(path, "evaluation", "It is not a training run."))
-            elif "data" not in record:
-                omissions.append(Omission(path, "failed", record.get("error", "It never started.")))
             else:
                 runs.append(_load(directory, record))
         except RunError as error:
@@ -127,7 +173,10 @@ def _run_directories(folders: list[Path]) -> list[Path]:
 
 
 def _load(directory: RunDirectory, record: Record) -> Run:
-    rows = directory.metrics.read()
+    by_step: dict[int, Row] = {}
+    for row in directory.metrics.read():
+        by_step.setdefault(row["step"], {}).update(row)
+    rows = [by_step[step] for step in sorted(by_step)]
     training = [row for row in rows if "train/loss" in row]
     steps = np.array([row["step"] for row in training], dtype=np.int64)
     losses = np.array([row["train/loss"] for row in training], dtype=np.float64)

@@ -1,11 +1,17 @@
 """This package's uses of torch's private names. tests/test_compat.py has a test for each."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Every tensor in nested tuples, lists and dicts. A public `torch.utils.pytree` would replace this."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same nesting, with each tensor changed. A public `torch.utils.pytree` would replace this."""
+    return tree_map_only(Tensor, change, value)

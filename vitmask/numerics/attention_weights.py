@@ -10,7 +10,8 @@ from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError
 from vitmask.numerics.oracle import distance, norm, visible
-from vitmask.numerics.precision import HALF
+from vitmask.numerics.precision import HALF, reseed
+from vitmask.numerics.subject import device_of
 from vitmask.targets import place_of
 
 NO_WEIGHTS = (
@@ -31,7 +32,7 @@ def attention_weights(backend: Adapter, call: Call) -> Tensor | None:
         return torch.where(live, _stated_weights(stated, backend, call), 0)
 
     def output_for(value: Tensor) -> Tensor:
-        torch.manual_seed(0)
+        reseed(device_of(backend, call))
         return torch.where(
             live, backend(call._replace(value=value.expand_as(call.value)).cloned()).float(), 0
         )

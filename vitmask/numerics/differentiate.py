@@ -1,7 +1,6 @@
 """Run a backend forward and backward on one call, and collect the results."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,7 +9,8 @@ from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.context import LEAVE_OUT
 from vitmask.errors import AttentionError, VitmaskError
-from vitmask.numerics.precision import autocast_to
+from vitmask.numerics.precision import reseed
+from vitmask.numerics.subject import device_of
 from vitmask.targets import place_of
 
 # "output", then the gradients: "query", "key", "value", and perhaps "mask", INPUT and each parameter's.
@@ -23,7 +23,6 @@ def differentiate(
     call: Call,
     upstream: Tensor,
     lay_out: Callable[[Tensor], Tensor] = torch.clone,
-    autocast: torch.dtype | None = None,
 ) -> Results:
     """Run a backend forward and backward on copies of the inputs. A missing gradient counts as zero."""
     leaves = {name: getattr(call, name).detach().requires_grad_() for name in ("query", "key", "value")}
@@ -36,7 +35,7 @@ def differentiate(
         if backend.takes_context and backend.context and backend.context.given_input is not None:
             leaves[INPUT] = backend.context.given_input.detach().requires_grad_()
             backend = backend.in_context(backend.context.with_input(leaves[INPUT]))
-    with torch.enable_grad(), autocast_to(call.query.device, autocast) if autocast else nullcontext():
+    with torch.enable_grad():
         query, key, value = (lay_out(leaves[name]) for name in ("query", "key", "value"))
         mask = None if mask is None else mask.clone()
         output = backend(call._replace(query=query, key=key, value=value, attn_mask=mask))
@@ -45,7 +44,19 @@ def differentiate(
     if output.requires_grad:
         upstream = lay_out(upstream.to(output.dtype))
         grads = list(torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True))
+    grads = [grad.to(output.device) for grad in grads]
     return {"output": output.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def run_seeded(
+    backend: Adapter,
+    call: Call,
+    upstream: Tensor | None = None,
+    lay_out: Callable[[Tensor], Tensor] = torch.clone,
+) -> Results:
+    """As `differentiate`, with the same random numbers each time."""
+    reseed(device_of(backend, call))
+    return differentiate(backend, call, random_upstream(call) if upstream is None else upstream, lay_out)
 
 
 def subject_of(part: str) -> str:

@@ -10,17 +10,31 @@ from torch import Tensor, nn
 
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
-from vitmask.attention.swap import observing
 from vitmask.numerics._compat import tensors_in
+from vitmask.numerics.capture import intercepting
 from vitmask.numerics.oracle import visible
 
 _DIVERGED = "Training has probably diverged: lower optim.lr, lengthen the warm-up, or set optim.clip_norm."
 _OVERFLOWED = "float16 overflows above 65,504: try trainer.precision=bf16-mixed."
+_WITHOUT_CONFIG = {
+    "optim.lr": "the learning rate",
+    "set optim.clip_norm": "clip the gradient",
+    "trainer.precision=bf16-mixed": "bfloat16",
+    "attention=masked_safe": "swap_attention(model, masked_safe)",
+    "`vitmask check` with the same attention settings": "check_attention on it",
+}
 
 
 class Origin(NamedTuple):
     module: str
     explanation: str  # a sentence or two on where and why
+
+
+def in_own_loop(explanation: str) -> str:
+    """The same advice for someone who has no config keys to set."""
+    for key, words in _WITHOUT_CONFIG.items():
+        explanation = explanation.replace(key, words)
+    return explanation
 
 
 def non_finite_weights(model: nn.Module) -> Origin | None:
@@ -36,7 +50,7 @@ def locate_non_finite(model: nn.Module, compute_loss: Callable[[], Tensor]) -> O
         return origin
     tracer = _Tracer()
     with ExitStack() as stack:
-        stack.enter_context(observing(model, tracer.attention))
+        stack.enter_context(intercepting(model, tracer.attention))
         for name, module in model.named_modules():
             stack.callback(module.register_forward_hook(tracer.hook_for(name or "the model")).remove)
         loss = compute_loss()

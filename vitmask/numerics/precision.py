@@ -1,4 +1,4 @@
-"""Context managers that decide which arithmetic runs: autocast, or true float32."""
+"""Which arithmetic runs, and where: autocast, true float32, and the device that has float64."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,29 +6,54 @@ from typing import Any
 
 import torch
 
+from vitmask.attention.backends.masked_safe.dispatch import quiet_kernel_choice
+
 HALF = (torch.bfloat16, torch.float16)
 
 
 def autocast_to(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Autocast to a half-precision `dtype`, or no autocast for float32."""
-    mixed = dtype != torch.float32
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+    """Autocast to a half-precision `dtype`, or no autocast for any other."""
+    return torch.autocast(device.type, dtype if dtype in HALF else None, enabled=dtype in HALF)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """What autocast computes in at this moment; float32 if it is off."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def reseed(device: torch.device, seed: int = 0) -> None:
+    """Seed the CPU and this one device. `torch.manual_seed` would reach every GPU."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(
+            torch.Generator(device).manual_seed(seed).get_state(), device
+        )
 
 
 @contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """A block with real float32 arithmetic, and no mark left on the caller's random state."""
-    devices = [device] if device.type == "cuda" else []
+def unnoticed(device: torch.device) -> Iterator[None]:
+    """A block outside the caller's autocast, which leaves no mark on the caller's random state."""
     with (
         torch.inference_mode(False),
-        torch.random.fork_rng(devices),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         torch.autocast(device.type, enabled=False),
-        _without_tf32(),
+        quiet_kernel_choice(),  # float64 takes masked_safe's portable kernel, which says nothing of training
     ):
         yield
 
 
-def _without_tf32() -> ExitStack:
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """As `unnoticed`, and with real float32 arithmetic."""
+    with unnoticed(device), without_tf32():
+        yield
+
+
+def without_tf32() -> ExitStack:
     """torch has two switches, and raises if they are mixed. This uses the one that the caller did."""
     undo = ExitStack()
     try:

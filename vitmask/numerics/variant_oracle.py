@@ -13,7 +13,7 @@ from torch import Tensor
 from vitmask.attention.adapter import Adapter, built_for, name_of, signature_of
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError, VitmaskError
-from vitmask.numerics.differentiate import INPUT, PARAMETER, Results, differentiate
+from vitmask.numerics.differentiate import INPUT, PARAMETER, Results, run_seeded
 from vitmask.numerics.oracle import Deviation, Oracle, distance, half_factor, norm, visible
 from vitmask.numerics.precision import HALF
 from vitmask.targets import place_of
@@ -79,7 +79,7 @@ class VariantOracle:
 
     def __init__(self, backend: Adapter, call: Call, upstream: Tensor) -> None:
         self.call, self.upstream, self._live = call, upstream, visible(call).any(-1, keepdim=True)
-        wide = call._replace(attn_mask=_exact_mask(call, self._live))
+        wide = call._replace(attn_mask=without_empty_rows(call))
         if backend.reference is None:
             self._exact, self._wide = widest_copy(backend, wide)
         else:
@@ -96,34 +96,43 @@ class VariantOracle:
                 f"{type(error).__name__}: {error}. It defines what is right, so it must run in float64."
             ) from error
         self.softmax = Oracle(call, upstream)
-        self._in_float32 = self._sensitivity(_EPS, of_scores=True)
+        # A gradient whose terms cancel is zero, but its error is that of the terms.
+        self._terms = norm(self.truth["output"] * upstream)
+
+    @functools.cached_property
+    def _in_float32(self) -> dict[str, float]:
+        return self._sensitivity(_EPS, of_scores=True)
 
     def judge(self, results: Results, dtype: torch.dtype) -> list[Deviation]:
         """Compare results that were computed in `dtype`."""
+        return [
+            Deviation.of(part, results[part], self.truth[part], budget, self._floor(part))
+            for part, budget in self.budgets(dtype).items()
+            if part in results
+        ]
+
+    def budgets(self, dtype: torch.dtype) -> dict[str, float]:
+        """How far from the truth each result may be."""
         # A careful kernel's scores are float32, so rounding them to `dtype` must not be in the budget.
         in_half = self._sensitivity(torch.finfo(dtype).eps, of_scores=False) if dtype in HALF else {}
-        # A gradient whose terms cancel is zero, but its error is that of the terms.
-        terms = norm(self.truth["output"] * self.upstream)
-        largest_score = max(1.0, self.softmax.scores.abs().max().item())
         # A variant may be built on a fused kernel, so it may always lose what that would on these inputs.
         relative_size = norm(self.truth["output"]) / (norm(self.softmax.truth["output"]) or 1)
         of_kernel = {part: budget * relative_size for part, budget in self.softmax.budgets(dtype).items()}
-        deviations = []
+        budgets = {}
         for part, truth in self.truth.items():
-            if part not in results:
-                continue
-            point = getattr(self._wide, part, None)
-            # A parameter that scales the scores has them in its terms, though softmax ignores their offset.
-            size = largest_score if part.startswith(PARAMETER) else 1 / (_root_mean_square(point) or 1)
-            floor = _FULL_FACTOR * _EPS * (norm(truth) + terms * size) + 1e-30
-            budget = _FULL_FACTOR * self._in_float32[part] + floor
+            budget = _FULL_FACTOR * self._in_float32[part] + self._floor(part)
             if in_half:
                 budget += half_factor(part) * (in_half[part] + distance(truth.to(dtype), truth))
-                budget += 2 * torch.finfo(dtype).eps * terms * part.startswith(PARAMETER)
-            deviations.append(
-                Deviation.of(part, results[part], truth, max(budget, of_kernel.get(part, 0)), floor)
-            )
-        return deviations
+                budget += 2 * torch.finfo(dtype).eps * self._terms * part.startswith(PARAMETER)
+            budgets[part] = max(budget, of_kernel.get(part, 0))
+        return budgets
+
+    def _floor(self, part: str) -> float:
+        if part.startswith(PARAMETER):  # one that scales the scores has them in its terms, offset and all
+            size = max(1.0, self.softmax.scores.abs().max().item())
+        else:
+            size = 1 / (_root_mean_square(getattr(self._wide, part, None)) or 1)
+        return _FULL_FACTOR * _EPS * (norm(self.truth[part]) + self._terms * size) + 1e-30
 
     def _sensitivity(self, eps: float, *, of_scores: bool) -> dict[str, float]:
         """How far each result moves when the inputs do by a rounding. `of_scores` moves query and key too."""
@@ -153,8 +162,7 @@ class VariantOracle:
     def _results(
         self, backend: Adapter | None = None, call: Call | None = None, upstream: Tensor | None = None
     ) -> Results:
-        torch.manual_seed(0)
-        results = differentiate(
+        results = run_seeded(
             backend or self._exact, call or self._wide, self.upstream if upstream is None else upstream
         )
         return {part: result.double() for part, result in results.items()} | {
@@ -162,8 +170,9 @@ class VariantOracle:
         }
 
 
-def _exact_mask(call: Call, live: Tensor) -> Tensor | None:
-    """It blocks the same in any dtype, and leaves no row empty, where a plain formula would give NaN."""
+def without_empty_rows(call: Call) -> Tensor | None:
+    """The mask, so that it blocks the same in any dtype and a plain formula meets no 0/0."""
+    live = visible(call).any(-1, keepdim=True)
     if (mask := call.attn_mask) is None or mask.dtype == torch.bool:
         return mask if mask is None or live.all() else mask | ~live
     opened = mask.detach().masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)

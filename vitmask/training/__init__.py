@@ -4,12 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vitmask.training.callbacks.watch import Watch
     from vitmask.training.datamodule import ImageDataModule
     from vitmask.training.module import ViTClassifier
 
-__all__ = ["ImageDataModule", "ViTClassifier"]
+__all__ = ["ImageDataModule", "ViTClassifier", "Watch"]
 
-_HOMES = {"ImageDataModule": "vitmask.training.datamodule", "ViTClassifier": "vitmask.training.module"}
+_HOMES = {
+    "ImageDataModule": "vitmask.training.datamodule",
+    "ViTClassifier": "vitmask.training.module",
+    "Watch": "vitmask.training.callbacks.watch",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError, DataError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.attention_weights import NO_WEIGHTS, attention_weights, mean_distance, mean_entropy
-from vitmask.numerics.probes import capture_calls
+from vitmask.numerics.capture import capture_calls
 from vitmask.runs.maps import ImageMaps, SiteMaps
 from vitmask.terminal import some_of
 from vitmask.training.job import Job
@@ -53,7 +53,7 @@ def measure_maps(
         )
         images, _ = data.on_device(batch)
         pixels, sites = data.transform.for_evaluation(dataset.val.pixels(index, index)), {}
-        for site, (backend, call) in capture_calls(
+        for site, (backend, call, *_) in capture_calls(
             setup.model, partial(module, images), torch.float32
         ).items():
             if isinstance(found := _site_maps(backend, call, query, height=len(pixels)), str):

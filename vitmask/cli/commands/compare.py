@@ -2,30 +2,28 @@
 
 from pathlib import Path
 
-from vitmask.comparison.publishing import publish
+from vitmask.comparison.publishing import logger_of, publish
 from vitmask.comparison.report import write_report
 from vitmask.comparison.tables import print_verdicts
 from vitmask.comparison.verdicts import Comparison, compare
-from vitmask.errors import RunError
 from vitmask.terminal import say, warn
 
 
-def run(dirs: list[Path], baseline: str | None, out: Path | None, margin: float, wandb: bool) -> int:
-    _present(
-        compare(dirs, baseline, margin), out or (dirs[0] if len(dirs) == 1 else Path("comparison")), wandb
-    )
+def run(
+    dirs: list[Path],
+    baseline: str | None,
+    out: Path | None,
+    margin: float | None,
+    wandb: bool,
+    best_of: str | None = None,
+) -> int:
+    folder = out or (dirs[0] if len(dirs) == 1 else Path("comparison"))
+    _present(compare(dirs, baseline, margin, best_of), folder, wandb)
     return 0
 
 
-def after_sweep(directory: Path) -> None:
-    try:
-        comparison = compare([directory])
-    except RunError as error:
-        warn(f"The sweep has no comparison. {error}")
-        return
-    _present(
-        comparison, directory, comparison.verdicts[0].runs[0].record["config"]["logger"]["name"] == "wandb"
-    )
+def present_sweep(comparison: Comparison, directory: Path) -> None:
+    _present(comparison, directory, logger_of(comparison).get("name") == "wandb")
 
 
 def _present(comparison: Comparison, folder: Path, wandb: bool) -> None:

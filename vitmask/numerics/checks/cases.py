@@ -20,13 +20,19 @@ class Case:
 
 @dataclass
 class Cases:
-    """Seeded inputs on one device, in one dtype. `heads`, `width` and `tokens`, if set, hold for all."""
+    """Seeded inputs on one device, in one dtype.
+
+    Attributes:
+        heads, width, tokens: If set, they hold for every case.
+        brief: Leave out the long sequences, which another dtype has covered.
+    """
 
     device: torch.device
     dtype: torch.dtype
     heads: int | None = None
     width: int | None = None
     tokens: int | None = None
+    brief: bool = False
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property
@@ -101,12 +107,12 @@ class Cases:
         ]
 
     def extreme_scores(self) -> list[Case]:
-        call = self.call()
+        call, long = self.call(8 if self.brief else 2), 70 if self.brief else 197
         offset = torch.zeros_like(call.query)
         offset[..., 0] = 42  # 42 * 42 / sqrt(32) moves every score by 312
         tied = call.key[:, :, torch.arange(self.length) % -(-self.length // 2)]
         return [
-            Case("scores of spread 16", self.call(tokens=197, spread=16)),
+            Case("scores of spread 16", self.call(tokens=long, spread=16)),
             Case("scores of spread 64", self.call(tokens=64, spread=64)),
             Case("scores near +300", Call(call.query + offset, call.key + offset, call.value)),
             Case("scores near -300", Call(call.query - offset, call.key + offset, call.value)),
@@ -120,17 +126,18 @@ class Cases:
     def boolean_masks(self) -> list[Case]:
         cases = [
             Case(f"padding at {tokens} tokens", self.call(2, 2, tokens, 64, attn_mask=self.padding(tokens)))
-            for tokens in ([self.tokens] if self.tokens else (24, 64, 197, 576))
+            for tokens in ([self.tokens] if self.tokens else (24, 64) if self.brief else (24, 64, 197, 576))
         ]
         heads, n = self.heads or 3, self.length
         for shape in [(n, n), (2, 1, n, n), (2, 1, n, n), (2, heads, n, n), (1, heads, n, n)]:
             cases.append(Case(f"a mask of shape {shape}", self.call(attn_mask=self.scattered(*shape))))
         low = self.call(attn_mask=self.padding())
         low.query[..., 0], low.key[..., 0] = -42, 42  # a weak fill value would now outscore every real key
+        left = 70 if self.brief else 300
         return [
             *cases,
             Case("padding and scores near -300", low),
-            Case("padding on the left", self.call(tokens=300, attn_mask=self.padding(300).flip(-1))),
+            Case("padding on the left", self.call(tokens=left, attn_mask=self.padding(left).flip(-1))),
             Case("padding and scores of spread 16", self.call(spread=16, attn_mask=self.padding())),
             Case("padding and a scale", self.call(scale=0.3, attn_mask=self.padding())),
         ]
@@ -147,10 +154,10 @@ class Cases:
         ]
 
     def causal(self) -> list[Case]:
-        call = self.call(is_causal=True)
+        call, long = self.call(is_causal=True), self.tokens or (70 if self.brief else 197)
         return [
             Case(f"{self.length} tokens", call),
-            Case(f"{self.tokens or 197} tokens", self.call(tokens=197, is_causal=True)),
+            Case(f"{long} tokens", self.call(tokens=long, is_causal=True)),
             Case("fewer queries than keys", call._replace(query=call.query[:, :, :7])),
         ]
 
@@ -168,14 +175,25 @@ class Cases:
 
     def half_precision(self) -> list[Case]:
         return [
-            Case("ordinary scores", self.call(2, 2, 197, 64)),
-            Case("padding", self.call(2, 2, 64, 64, attn_mask=self.padding(64))),
+            Case("ordinary scores", self.call(1, 2, 197, 64)),
+            Case("strided views, as timm passes", self.call(), strided=True),
         ]
 
     def half_precision_stress(self) -> list[Case]:
         call = self.call(2, 2, 64, 64)
         forty = torch.full_like(call.query, 40)
         return [
-            *(Case(f"scores of spread {spread}", self.call(2, 2, 197, 64, spread)) for spread in (16, 4)),
+            *(Case(f"scores of spread {spread}", self.call(2, 2, 64, 64, spread)) for spread in (16, 4)),
             Case("q = k = 40", Call(forty, forty, call.value)),
         ]
+
+    def mixed_dtypes(self) -> list[Case]:
+        call = self.call()
+        mixed = call._replace(query=call.query.float(), key=call.key.float())
+        return [Case("float32 queries and keys, as a norm layer gives under autocast", mixed)]
+
+    def with_offsets(self, size: float = 4) -> Call:
+        """All keys of a head share one random offset, and all its values another."""
+        call = self.call(1, 2, 197, 64)
+        key, value = (tensor + size * self.noise(*tensor[:, :, :1].shape) for tensor in call[1:3])
+        return Call(call.query, key, value)

@@ -24,10 +24,10 @@ def explain(oracle: Oracle | VariantOracle, results: Results, wrong: Deviation) 
 
 @torch.no_grad()
 def _explain_output(call: Call, actual: Tensor, truth: Tensor) -> str | None:
-    def matches(candidate: Tensor) -> bool:
+    def matches(candidate: Tensor, share: float = 0.05) -> bool:
         if candidate.shape != actual.shape:
             return False
-        close = 0.05 * (actual - truth).nan_to_num().norm() + 1e-12
+        close = share * (actual - truth).nan_to_num().norm() + 1e-12
         same_gaps = torch.equal(candidate.isnan(), actual.isnan())
         return same_gaps and bool((actual - candidate).nan_to_num().norm() < close)
 
@@ -50,6 +50,8 @@ def _explain_output(call: Call, actual: Tensor, truth: Tensor) -> str | None:
         factor *= 1 + max(-0.5, min(step, 1.0))
     if matches(rescaled(factor)):
         return f"The scale is wrong: {factor:.6g} times what it should be."
+    if matches(rescaled(factor), share=0.5):  # the rest may be coarse rounding
+        return f"The scale is wrong: about {factor:.3g} times what it should be."
     return None
 
 

@@ -1,7 +1,8 @@
 """Checks that a function computes what it should, softmax attention or its reference, and how exactly."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,17 +12,24 @@ from vitmask.errors import UnsupportedArgumentError
 from vitmask.numerics.attention_weights import attention_weights, wrong_softmax_axis
 from vitmask.numerics.checks.cases import Case, Cases
 from vitmask.numerics.checks.causes import explain
-from vitmask.numerics.checks.harness import Skipped
+from vitmask.numerics.checks.harness import Harness, Skipped
 from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.differentiate import WrongShapeError, differentiate, random_upstream
+from vitmask.numerics.differentiate import WrongShapeError, random_upstream, run_seeded
 from vitmask.numerics.oracle import worst
+from vitmask.numerics.precision import HALF, reseed
+from vitmask.numerics.rounding import is_rounding
 from vitmask.numerics.variant_oracle import oracle_for
 
 Outcome = tuple[Grade, str]
+Check = Callable[[Harness, Cases], Outcome]
 
 # How code says "I do not do that" on purpose. vitmask's own refusals are ValueErrors.
 REFUSALS = (NotImplementedError, AssertionError, ValueError)
-_NOT_ROUNDING = 10  # this many budgets on ordinary input is a fault even in half precision
+_ROUNDS = (
+    "It loses precision: it computes in fewer bits than its inputs have, as TF32 or a cast to half does."
+)
+_ROUNDS_IN_HALF = "It loses precision: compute the scores and softmax in float32."
+_OVERFLOWS = "It overflows: compute the scores and softmax in float32."
 
 
 def describe(error: Exception) -> str:
@@ -39,52 +47,71 @@ def refusal(error: Exception) -> Outcome:
     return Grade.SKIPPED if isinstance(error, Skipped) else Grade.UNSUPPORTED, describe(error)
 
 
+def outcome_of(check: Check, harness: Harness, cases: Cases, on_crash: Grade = Grade.FAIL) -> Outcome:
+    reseed(harness.device)
+    try:
+        return check(harness, cases)
+    except Exception as error:
+        return refusal(error) if isinstance(error, REFUSALS) else (on_crash, describe(error))
+
+
 def agrees(
-    backend: Adapter,
+    backend: Harness,
     cases: Iterable[Case],
     *,
     parts: str = "all",
     optional: bool = False,
     if_not_finite: str = "",
     if_crashed: str = "",
-    tolerated: float = 1,
+    only_warn: bool = False,
 ) -> Outcome:
     """Compare "output", "gradients" or "all" with float64 on each case.
 
-    A crash is a failure, unless the cases are `optional`. Up to `tolerated` budgets is only a warning.
+    An error that coarser rounding explains is a warning. A crash fails, unless the cases are `optional`.
     """
     largest, refused, warning = None, [], None
     # Whatever sets a function apart from itself in float64 is precision.
     against_itself = backend.variant and backend.reference is None
-    tolerated = torch.inf if against_itself else tolerated
     for case in cases:
-        upstream = random_upstream(case.call)
+        upstream, dtype = random_upstream(case.call), case.call.value.dtype
+        run = partial(run_seeded, backend, lay_out=_strided if case.strided else torch.clone)
         try:
-            torch.manual_seed(0)
-            results = differentiate(backend, case.call, upstream, _strided if case.strided else torch.clone)
-            oracle = oracle_for(backend, case.call, upstream)
+            results, oracle = run(case.call, upstream), oracle_for(backend, case.call, upstream)
         except Exception as error:
             if isinstance(error, REFUSALS) or (optional and not isinstance(error, WrongShapeError)):
                 refused.append((case.label, error))
                 continue
             return Grade.FAIL, f"With {case.label}: {describe(error)} {if_crashed}".strip()
 
-        output, *gradients = oracle.judge(results, case.call.query.dtype)
+        output, *gradients = oracle.judge(results, dtype)
         judged = {"output": [output], "gradients": gradients, "all": [output, *gradients]}[parts]
         wrong = output if output in judged and output.budget_used > 1 else worst(judged)
         if wrong.budget_used <= 1:
             if case.call.key.shape[-2] > 1:  # one key has no query gradient to be relative to
                 largest = max(largest or 0, wrong.error)
             continue
+        where = f"With {case.label}, the {wrong.subject}"
         if wrong.error == torch.inf:
-            symptom, cause = "is not finite", explain(oracle, results, wrong) or if_not_finite
+            cause = _OVERFLOWS if only_warn else explain(oracle, results, wrong) or if_not_finite
+            detail = f"{cause} {where} is not finite.".strip()
+            if not (only_warn or against_itself):
+                return Grade.FAIL, detail
         else:
-            symptom = f"is off by {wrong.error:.1e}, {wrong.budget_used:,.1f} times the rounding budget"
-            is_fault = wrong.budget_used > min(tolerated, 100) and not against_itself
-            cause = (is_fault and explain(oracle, results, wrong)) or ""
-        detail = f"{cause} With {case.label}, the {wrong.subject} {symptom}.".strip()
-        if wrong.budget_used > tolerated:
-            return Grade.FAIL, detail
+            symptom = (
+                f"{where} is off by {wrong.error:.1e}, {wrong.budget_used:,.1f} times the rounding budget."
+            )
+            may_round = backend.rounds or dtype in HALF
+            if not (
+                only_warn
+                or against_itself
+                or is_rounding(backend, run, oracle, results, judged, may_round=may_round)
+            ):
+                return Grade.FAIL, f"{explain(oracle, results, wrong) or ''} {symptom}".strip()
+            if backend.rounds and dtype not in HALF:  # `output` has said so
+                largest = max(largest or 0, wrong.error)
+                continue
+            cause = _ROUNDS_IN_HALF if dtype in HALF else "It loses precision." if against_itself else _ROUNDS
+            detail = f"{cause} {symptom}"
         warning = warning or detail
 
     if warning:
@@ -95,27 +122,13 @@ def agrees(
     return Grade.PASS, f"error {largest:.0e}" + (f"; refuses {', '.join(labels)}" if labels else "")
 
 
-def half_precision(backend: Adapter, cases: Cases) -> Outcome:
-    plain, padded = cases.half_precision()
-    grade, detail = agrees(backend, [plain], optional=True, tolerated=_NOT_ROUNDING)
-    if grade not in (Grade.PASS, Grade.WARN):
-        return grade, detail
-    fill = "A fill value such as -1e9 overflows float16: use -inf." if cases.dtype == torch.float16 else ""
-    masked = agrees(backend, [padded], if_not_finite=fill, if_crashed=fill, tolerated=_NOT_ROUNDING)
-    if masked[0] == Grade.FAIL:
-        return masked
-    stressed = agrees(backend, cases.half_precision_stress(), optional=True, tolerated=torch.inf)
-    for other_grade, other_detail in (stressed, masked, (grade, detail)):
-        if other_grade in (Grade.WARN, Grade.FAIL):
-            problem = "overflows" if "not finite" in other_detail else "loses precision"
-            return Grade.WARN, f"It {problem}: compute the scores and softmax in float32. {other_detail}"
-    returned = backend(plain.call).dtype
-    if returned != cases.dtype:
+def output_dtype(backend: Adapter, cases: Cases) -> Outcome:
+    if (returned := backend(cases.call()).dtype) != cases.dtype:
         return Grade.WARN, f"It returns {returned}. Cast the output back to the input's dtype."
-    return grade, detail
+    return Grade.PASS, ""
 
 
-def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
+def dropout(backend: Adapter, cases: Cases, rate: float = 0.25, *, rounds: bool = False) -> Outcome:
     """With two identity matrices side by side as values, the output shows the weights twice."""
     heads = cases.heads or 4
     call = replace(cases, tokens=None).call(max(2, 16 // heads), heads, tokens=32, width=64)
@@ -131,7 +144,7 @@ def dropout(backend: Adapter, cases: Cases, rate: float = 0.25) -> Outcome:
     if not torch.equal(*kept.chunk(2, dim=-1)):
         return Grade.FAIL, "Dropout is applied to the output or the values, not to the weights."
     factors = dropped[kept] / weights[kept] * (1 - rate)
-    if (factors - 1).abs().max() > max(1e-4, 4 * torch.finfo(cases.dtype).eps):
+    if (factors - 1).abs().max() > max(1e-4, 4 * torch.finfo(torch.bfloat16 if rounds else cases.dtype).eps):
         return (
             Grade.FAIL,
             "Dropout is not rescaled as it should be: divide the kept weights by 1 - dropout_p.",

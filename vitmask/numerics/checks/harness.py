@@ -9,7 +9,8 @@ from torch import Tensor
 from vitmask.attention.adapter import Adapter, built_for, is_class, name_of, unwrapped
 from vitmask.attention.call import Backend, Call
 from vitmask.attention.context import NOT_SELF_ATTENTION, Context, Grid, Site
-from vitmask.numerics.precision import HALF, autocast_to
+from vitmask.numerics import precision
+from vitmask.numerics.subject import Subject
 from vitmask.numerics.variant_oracle import reference_of
 
 _GRID_TOKENS = range(4, 198)  # a table of positions need not reach past a ViT's 14 x 14
@@ -31,13 +32,22 @@ class Harness(Adapter):
     """It builds a class once for each shape, and never touches the user's own instance.
 
     Attributes:
+        autocast: Calls in half precision run under autocast. With parameters they always do, as in training.
+        rounds: The backend has shown that it computes float32 inputs in fewer bits.
         layout: That of the model's site, if there is one. Otherwise one is made up for each length.
         left_out: The options, by `options_of`, with which no call is made, each with the reason.
     """
 
     def __init__(
-        self, fn: Backend, *, variant: bool, reference: Backend | None, site: Site | None = None
+        self,
+        fn: Backend,
+        device: torch.device,
+        *,
+        variant: bool,
+        reference: Backend | None,
+        site: Site | None = None,
     ) -> None:
+        self.device, self.autocast, self.rounds = device, False, False
         self.fn, self.name, self.reference, self.site = fn, name_of(fn), reference, site
         self.layout: Layout | None = None
         self.left_out: dict[str, str] = {}
@@ -51,12 +61,15 @@ class Harness(Adapter):
     def for_call(self, call: Call) -> Adapter:
         for option in options_of(call) & self.left_out.keys():
             raise Skipped(self.left_out[option])
-        key = call.query.shape, call.key.shape[-2], call.query.dtype
+        if call.value.dtype == torch.float64 and not precision.has_float64(self.device):
+            raise Skipped(f"{self.device.type} has no float64.")
+        key = call.query.shape, call.key.shape[-2], call.value.dtype
         if key not in self._built:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 self._built[key] = self._build(call)
-        return self._built[key]
+        backend = self._built[key]
+        return Subject.of(backend, self.device, autocast=self.autocast or bool(backend.parameters()))
 
     def _build(self, call: Call) -> Adapter:
         query, shared = call.query, self.shared
@@ -70,10 +83,10 @@ class Harness(Adapter):
             (self.site.name, self.site.index, self.site.count) if self.site else ("attn", 1, 4)
         )
         site = Site(name, index, count, heads, width, dim, layout.grid)
-        backend = _AsInTraining(built_for(site, self.fn), variant=self.variant, reference=self.reference)
+        backend = Adapter(built_for(site, self.fn), variant=self.variant, reference=self.reference)
         if backend.takes_context and not self.layout and tokens not in _GRID_TOKENS:
             raise Skipped("A context is supplied for the grids of usual ViTs.")
-        inputs = torch.randn(batch, call.key.shape[2], dim).to(query)
+        inputs = torch.randn(batch, call.key.shape[2], dim).to(self.device, call.value.dtype)
         backend.context = (
             Context(site, inputs, layout.prefix_tokens, layout.grid)
             if tokens == call.key.shape[2] == layout.prefix_tokens + math.prod(layout.grid)
@@ -82,21 +95,14 @@ class Harness(Adapter):
         if backend.module is None:
             return backend
         copied = backend.isolated_copy(torch.promote_types(query.dtype, torch.float32))
-        copied.module.to(query.device)  # type: ignore[union-attr]
+        copied.module.to(self.device)  # type: ignore[union-attr]
         # Against a reference that cannot follow them, the parameters must stay where they start.
-        if self.variant and (self.reference is None or reference_of(copied).parameters()):
+        if self.variant and (
+            self.reference is None
+            or reference_of(Subject.of(copied, self.device, autocast=False)).parameters()
+        ):
             move_parameters(copied)
         return copied
-
-
-class _AsInTraining(Adapter):
-    """In half precision, parameters stay float32 and autocast is on."""
-
-    def __call__(self, call: Call, context: Context | None = None) -> Tensor:
-        if call.query.dtype not in HALF or not self.parameters():
-            return super().__call__(call, context)
-        with autocast_to(call.query.device, call.query.dtype):
-            return super().__call__(call, context)
 
 
 @torch.no_grad()

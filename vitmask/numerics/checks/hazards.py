@@ -7,9 +7,13 @@ from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.formula import Outcome
-from vitmask.numerics.checks.invariants import run_seeded, same
+from vitmask.numerics.checks.invariants import same
 from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.differentiate import differentiate, random_upstream
+from vitmask.numerics.differentiate import differentiate, random_upstream, run_seeded
+from vitmask.numerics.lost_gradient import LOST, better_backend, largest_gradient_error
+from vitmask.numerics.oracle import Oracle
+from vitmask.numerics.precision import reseed
+from vitmask.numerics.subject import device_of
 
 
 def fully_masked_rows(backend: Adapter, cases: Cases) -> Outcome:
@@ -59,7 +63,7 @@ def mask_changed_after_forward(backend: Adapter, cases: Cases) -> Outcome:
     for mask in _in_accepted_forms(backend, cases, cases.padding()):
         call = cases.call(attn_mask=mask)
         expected = run_seeded(backend, call)
-        torch.manual_seed(0)
+        reseed(device_of(backend, call))
         try:
             results = differentiate(then_overwrite, call, random_upstream(call))
         except RuntimeError:
@@ -91,6 +95,20 @@ def very_negative_bias(backend: Adapter, cases: Cases) -> Outcome:
     return (
         Grade.WARN,
         f"With rows filled with -1e9, the value gradient is {ratio:.3g} times what forward implies.",
+    )
+
+
+def shared_offsets(backend: Adapter, cases: Cases) -> Outcome:
+    """Keys with one large offset and values with another cost a fused kernel its query gradient."""
+    call = cases.with_offsets()
+    oracle = Oracle(call, random_upstream(call))
+    part, error, _ = largest_gradient_error(run_seeded(backend, call), oracle.truth)
+    if not error >= LOST:
+        return Grade.PASS, f"error {error:.0e}"
+    better = better_backend(oracle, device_of(backend, call))
+    return Grade.WARN, (
+        f"It loses precision: when the keys share an offset and the values another, its {part} gradient is "
+        f"off by {error:.0%}." + (f" That of {better[0]} is off by {better[1]:.1%}." if better else "")
     )
 
 

@@ -18,7 +18,9 @@ from vitmask.numerics.checks.harness import Harness, Layout, options_of
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.checks.suite import OPTION_CHECKS, report_on, run_checks
 from vitmask.numerics.differentiate import first_call
+from vitmask.numerics.precision import without_tf32
 from vitmask.numerics.probes import probe
+from vitmask.numerics.subject import judging_device
 
 
 @dataclass
@@ -40,7 +42,7 @@ def check_in_model(
     """As `check_attention`, for a model that the backend is put into. `forward` runs it on a few images."""
     device, seen = next(model.parameters()).device, _Seen(attention.put_into(model))
     track_tokens(model)
-    harness = Harness(attention.backend, variant=attention.variant, reference=attention.reference)
+    harness = Harness(attention.backend, device, variant=attention.variant, reference=attention.reference)
     try:
         with observing(model.train(), seen):
             forward()
@@ -55,7 +57,7 @@ def check_in_model(
     passed = {option for _, other in seen.calls for option in options_of(other)}
     harness.left_out = dict.fromkeys(set(OPTION_CHECKS) - passed, "The model does not ask for that.")
     heads, (tokens, width) = call.query.shape[-3], call.key.shape[-2:]
-    findings = run_checks(harness, Cases(device, torch.float32, heads, width, tokens))
+    findings = run_checks(harness, Cases(judging_device(device), torch.float32, heads, width, tokens))
 
     shapes = dict.fromkeys(str(tuple(other.query.shape)) for _, other in seen.calls)
     options = ", ".join(sorted(passed)) or "no options"
@@ -69,13 +71,13 @@ def check_in_model(
 
 def _on_real_activations(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
     """Every site has its own index and perhaps its own shape, and the other checks took the first."""
-    for site, found in probe(model, forward, torch.float32).items():
+    with without_tf32():
+        measured = probe(model, forward, torch.float32)
+    for site, found in measured.items():
         used = float(found["budget_used"] or 0)
         problem = f"Its {found['worst']} is {used:,.1f} times the rounding budget." if used > 1 else None
         if site in sites and (found.get("fault") or problem):
-            is_precision = (
-                found.get("judged_against") == "itself" and not found.get("fault") and found["finite"]
-            )
+            is_precision = found.get("is_rounding", True) and not found.get("fault") and found["finite"]
             return Finding(
                 "in the model",
                 Grade.WARN if is_precision else Grade.FAIL,

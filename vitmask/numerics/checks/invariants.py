@@ -11,14 +11,9 @@ from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.formula import REFUSALS, Outcome
 from vitmask.numerics.checks.harness import move_parameters
 from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.differentiate import PARAMETER, Results, differentiate, random_upstream, subject_of
+from vitmask.numerics.differentiate import PARAMETER, differentiate, random_upstream, run_seeded, subject_of
 from vitmask.numerics.finite_differences import wrong_gradient
 from vitmask.numerics.precision import HALF
-
-
-def run_seeded(backend: Adapter, call: Call, upstream: Tensor | None = None) -> Results:
-    torch.manual_seed(0)
-    return differentiate(backend, call, random_upstream(call) if upstream is None else upstream)
 
 
 def same(first: Tensor, second: Tensor) -> bool:
@@ -66,7 +61,7 @@ def backward_matches_forward(backend: Adapter, cases: Cases) -> Outcome:
             continue  # randomness that a seed does not reach cannot be differenced
         if not any(results[part].any() for part in results if part != "output"):
             return Grade.FAIL, "No input gets a gradient: the output is detached."
-        if problem := wrong_gradient(own, call, random_upstream(call), results):
+        if problem := wrong_gradient(own, call, random_upstream(call)):
             return Grade.FAIL, problem
         if not call.needed_options():
             idle = [

@@ -2,24 +2,25 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from vitmask.attention.adapter import Adapter, name_of
+from vitmask.attention.adapter import name_of
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Site
 from vitmask.errors import AttentionError
-from vitmask.numerics.checks import formula, hazards, invariants
-from vitmask.numerics.checks.cases import Cases
-from vitmask.numerics.checks.formula import REFUSALS, Outcome, agrees, describe, refusal
-from vitmask.numerics.checks.harness import Harness, Skipped
+from vitmask.numerics.checks import arithmetics, formula, hazards, invariants
+from vitmask.numerics.checks.cases import Case, Cases
+from vitmask.numerics.checks.formula import Check, Outcome, agrees, describe, outcome_of
+from vitmask.numerics.checks.harness import Harness
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
+from vitmask.numerics.differentiate import run_seeded
 from vitmask.numerics.precision import HALF, isolated
+from vitmask.numerics.subject import judging_device
 from vitmask.targets import place_of
-
-Check = Callable[[Adapter, Cases], Outcome]
 
 _OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
 
@@ -41,19 +42,18 @@ OPTION_CHECKS = (
 _COMPARISONS: dict[str, Check] = {
     "gradients": lambda fn, cases: _ordinary(fn, cases, "gradients"),
     "other shapes": lambda fn, cases: agrees(fn, cases.other_shapes(), optional=True),
-    "extreme scores": lambda fn, cases: agrees(fn, cases.extreme_scores(), if_not_finite=_OVERFLOW),
+    "extreme scores": lambda fn, cases: agrees(
+        fn, cases.extreme_scores(), if_not_finite=_OVERFLOW, only_warn=cases.brief and cases.dtype in HALF
+    ),
     "scale argument": lambda fn, cases: agrees(fn, cases.scales()),
-    "boolean masks": lambda fn, cases: agrees(fn, cases.boolean_masks()),
-    "float masks": lambda fn, cases: agrees(fn, cases.float_masks()),
+    "boolean masks": lambda fn, cases: _masked(fn, cases, cases.boolean_masks()),
+    "float masks": lambda fn, cases: _masked(fn, cases, cases.float_masks()),
     "is_causal": lambda fn, cases: agrees(fn, cases.causal()),
     "enable_gqa": lambda fn, cases: agrees(fn, cases.grouped_heads(), optional=True),
-    "dropout_p": formula.dropout,
-    "float64": lambda fn, cases: agrees(fn, cases.anew(torch.float64).ordinary()[:4], optional=True),
-    "bfloat16": lambda fn, cases: formula.half_precision(fn, cases.anew(torch.bfloat16)),
-    "float16": lambda fn, cases: formula.half_precision(fn, cases.anew(torch.float16)),
+    "dropout_p": lambda fn, cases: formula.dropout(fn, cases, rounds=fn.rounds),
     "very negative bias": hazards.very_negative_bias,
 }
-_SOFTMAX_ONLY = ("dropout_p", "float64", "very negative bias")
+_SOFTMAX_ONLY = ("dropout_p", "very negative bias", "float64")
 _INVARIANTS: dict[str, Check] = {
     "repeatable": invariants.repeatable,
     "inputs left alone": invariants.inputs_untouched,
@@ -66,6 +66,13 @@ _HAZARDS: dict[str, Check] = {
     "NaN in padding": hazards.nan_in_padding,
     "real NaN shows": hazards.real_nan_shows,
     "mask reused in place": hazards.mask_changed_after_forward,
+}
+_ARITHMETICS = {  # the dtype, and whether autocast is on
+    "float64": (torch.float64, False),
+    "bfloat16": (torch.bfloat16, False),
+    "float16": (torch.float16, False),
+    "bfloat16 autocast": (torch.bfloat16, True),
+    "float16 autocast": (torch.float16, True),
 }
 
 
@@ -90,8 +97,8 @@ def check_attention(
         site: Check at these heads and this head width only.
     """
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    harness = Harness(fn, variant=variant, reference=reference, site=site)
-    cases = Cases(device, torch.float32, *((site.heads, site.head_dim) if site else ()))
+    harness = Harness(fn, device, variant=variant, reference=reference, site=site)
+    cases = Cases(judging_device(device), torch.float32, *((site.heads, site.head_dim) if site else ()))
     return report_on(harness, run_checks(harness, cases), device, strict)
 
 
@@ -107,7 +114,7 @@ def report_on(harness: Harness, findings: list[Finding], device: torch.device, s
 
 
 def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
-    with isolated(cases.device), warnings.catch_warnings(action="ignore"):
+    with isolated(harness.device), warnings.catch_warnings(action="ignore"):
         shapes = list(_shapes_to_try(harness, cases))
         for cases in shapes:
             if usable := [
@@ -139,7 +146,7 @@ def _shapes_to_try(harness: Harness, cases: Cases) -> Iterator[Cases]:
 def _error(harness: Harness, cases: Cases) -> Exception | None:
     """Why the backend cannot run at this shape and dtype at all, if it cannot."""
     try:
-        invariants.run_seeded(harness, cases.call())
+        run_seeded(harness, cases.call())
     except Exception as error:
         return error
     return None
@@ -152,13 +159,10 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
     def grade(
         name: str, check: Check, dtype: torch.dtype = cases.dtype, on_crash: Grade = Grade.FAIL
     ) -> Grade:
-        torch.manual_seed(0)
-        try:
-            if name in harness.left_out:
-                raise Skipped(harness.left_out[name])
-            result, detail = check(harness, cases.anew(dtype))
-        except Exception as error:
-            result, detail = refusal(error) if isinstance(error, REFUSALS) else (on_crash, describe(error))
+        if name in harness.left_out:
+            result, detail = Grade.SKIPPED, harness.left_out[name]
+        else:
+            result, detail = outcome_of(check, harness, cases.anew(dtype), on_crash)
         if result == Grade.FAIL:
             if name in OPTION_CHECKS:  # later checks go on without the option, so that it hides nothing
                 harness.left_out[name] = f"It needs `{name}` to pass."
@@ -177,6 +181,7 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
         findings[-1] = Finding(
             "runs", Grade.FAIL, f"No ordinary input can be compared: {findings[-1].detail}"
         )
+    harness.rounds = basics[0] == Grade.WARN
     for name, check in _COMPARISONS.items():
         # A wrong output or gradient would fail every later comparison too, and bury the cause.
         if {Grade.FAIL, Grade.UNSUPPORTED} & set(basics[:2]):
@@ -193,10 +198,31 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
             grade(name, check, torch.float64 if has_float64 else cases.dtype)
     for name, check in _HAZARDS.items():
         grade(name, check, on_crash=Grade.WARN)
+    if {Grade.FAIL, Grade.UNSUPPORTED} & set(basics[:2]):
+        return findings
+
+    # Each other arithmetic repeats all that has passed, so its row shows only what is new there.
+    passed = {finding.name for finding in findings if finding.grade == Grade.PASS}
+    passed -= {"gradients", "backward agrees with forward"}
+    checks = {
+        name: check for name, check in (_COMPARISONS | _INVARIANTS | _HAZARDS).items() if name in passed
+    }
+    for name, (dtype, autocast) in _ARITHMETICS.items():
+        if not (harness.variant and name in _SOFTMAX_ONLY):
+            grade(
+                name, partial(arithmetics.repeated, checks=checks, hazards=_HAZARDS, autocast=autocast), dtype
+            )
+    if not harness.variant and not _error(harness, cases.anew(torch.bfloat16)):
+        grade("shared offsets", hazards.shared_offsets, torch.bfloat16, on_crash=Grade.UNSUPPORTED)
     return findings
 
 
-def _ordinary(backend: Adapter, cases: Cases, parts: str) -> Outcome:
+def _masked(backend: Harness, cases: Cases, masked: list[Case]) -> Outcome:
+    fill = "A fill value such as -1e9 overflows float16: use -inf." if cases.dtype == torch.float16 else ""
+    return agrees(backend, masked, if_not_finite=fill, if_crashed=fill)
+
+
+def _ordinary(backend: Harness, cases: Cases, parts: str) -> Outcome:
     """With no reference, nothing says that a variant has a result at every shape, as top-k has not."""
     return agrees(backend, cases.ordinary(), parts=parts, optional=backend.variant and not backend.reference)
 

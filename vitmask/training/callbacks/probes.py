@@ -4,13 +4,12 @@ import time
 
 import torch
 
-from vitmask.numerics.probes import probe
+from vitmask.numerics.probes import TOKENS, probe
 from vitmask.runs.logs import Log
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.loggers import UserLoggers
+from vitmask.training.metrics import training_loss
 from vitmask.training.module import ViTClassifier
-
-_TOKENS = 128  # per probe: enough for a steady error, and few enough to cost little in float64
 
 
 class Prober:
@@ -26,7 +25,7 @@ class Prober:
         loggers: UserLoggers,
     ) -> None:
         self.module, self.data, self.dtype, self.log, self.loggers = module, data, dtype, log, loggers
-        self.images = -(-_TOKENS // tokens)
+        self.images = -(-TOKENS // tokens)
         self.seconds = 0.0
         self._last_step: int | None = None
 
@@ -34,8 +33,16 @@ class Prober:
         if step == self._last_step:
             return
         started, self._last_step = time.perf_counter(), step
-        images, _ = self.data.on_device(self.data.training.first_images(step, self.images))
-        rows = [{"step": step, "sites": probe(self.module.model, lambda: self.module(images), self.dtype)}]
+        module = self.module
+        images, labels = self.data.on_device(self.data.training.first_images(step, self.images))
+        sites = probe(
+            module.model,
+            lambda: module(images),
+            self.dtype,
+            loss=lambda logits: training_loss(logits, labels, module.label_smoothing),
+            compiler=module.compiler,
+        )
+        rows = [{"step": step, "sites": sites}]
         self.log.append(rows)
         self.loggers.send(rows)
         self.seconds += time.perf_counter() - started
