@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -117,7 +118,7 @@ def test_random_crops_are_distributed_as_torchvisions(monkeypatch):
         np.zeros((375, 500, 3), np.uint8),
     )
     monkeypatch.setattr(transform, "_resize", lambda image, size: image)
-    ours = np.array([transform.for_training(image, seed)[0].shape[:2] for seed in range(2000)])
+    ours = np.array([transform.crop(image, random.Random(seed)).shape[:2] for seed in range(2000)])
     theirs = np.array(
         [RandomResizedCrop.get_params(torch.empty(375, 500), (0.08, 1), (3 / 4, 4 / 3))[2:] for _ in ours]
     )
@@ -133,7 +134,11 @@ def test_random_crops_are_distributed_as_torchvisions(monkeypatch):
 )
 def test_any_shape_of_image_comes_out_usable(height, width, patching, seed):
     transform, image = Transform(PREPROCESSING, EVERYTHING, patching), np.zeros((height, width, 3), np.uint8)
-    for result in (transform.for_evaluation(image), transform.for_training(image, seed)[0]):
+    rng = random.Random(seed)
+    for result in (
+        transform.for_evaluation(image),
+        transform.augment_crop(transform.crop(image, rng), rng)[0],
+    ):
         rows, columns, channels = result.shape
         assert channels == 3
         assert (rows % 4, columns % 4) == (0, 0)
@@ -163,4 +168,4 @@ def test_pad_and_crop_gives_the_crops_of_torchvisions_padding():
     transform = Transform(preprocessing, AugmentSettings.parse({"pad": 2}), None)
     padded = np.array(Pad(2)(datasets.picture(0, (32, 32))))
     crops = {padded[top : top + 32, left : left + 32].tobytes() for top in range(5) for left in range(5)}
-    assert {transform.for_training(image, seed)[0].tobytes() for seed in range(300)} == crops
+    assert {transform.crop(image, random.Random(seed)).tobytes() for seed in range(300)} == crops

@@ -1,5 +1,7 @@
 """RandAugment on the device, against timm's on Pillow."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -37,7 +39,7 @@ def images():
 def differences(images, policy, interpolation, **augment):
     """Each image's kinds of edit, and how far its pixels are from those that the host makes."""
     on_host, planned = (
-        [one.for_training(image.copy(), seed) for seed, image in enumerate(images)]
+        [one.augment_crop(image.copy(), random.Random(seed)) for seed, image in enumerate(images)]
         for one in (transform(policy, interpolation, on_device=where, **augment) for where in (False, True))
     )
     pixels, edits = zip(*planned, strict=True)

@@ -52,14 +52,14 @@ class Batches:
         partners = [partner_of(slot, order.batch_size) for slot in slots] if blend else []
         needed = {slot: place for place, slot in enumerate(dict.fromkeys([*slots, *partners]))}
         indices, unreadable = order.at(step).tolist(), dict[str, str]()
-        images, labels, edits = [], [], []
+        crops, labels = [], []
         for slot in needed:
             seed = derive_seed(order.seed, "augment", step, slot)
             image, label = self._read_or_replace(indices[slot], seed, order.seed, unreadable)
-            image, planned = self.transform.for_training(image, seed)
-            images.append(image)
-            edits.append(planned)
+            crops.append((self.transform.crop(image, rng := random.Random(seed)), rng))
             labels.append(label)
+        # A loop of its own is faster, since decoding pushes Python's own data out of the CPU's caches.
+        images, edits = zip(*(self.transform.augment_crop(*crop) for crop in crops), strict=True)
         batch = self._collate(images, labels, unreadable)._replace(edits=Edits.of(edits))
         if blend is None:
             return batch
@@ -94,12 +94,12 @@ class Batches:
                     break
         return image, label
 
-    def _grids(self, images: list[np.ndarray]) -> list[tuple[int, int]]:
+    def _grids(self, images: Sequence[np.ndarray]) -> list[tuple[int, int]]:
         assert self.transform.patching is not None
         size = self.transform.patching.size
         return [(image.shape[0] // size, image.shape[1] // size) for image in images]
 
-    def _collate(self, images: list[np.ndarray], labels: list[int], unreadable: dict[str, str]) -> Batch:
+    def _collate(self, images: Sequence[np.ndarray], labels: list[int], unreadable: dict[str, str]) -> Batch:
         if self.transform.patching is None:
             return Batch(torch.from_numpy(np.stack(images)), torch.tensor(labels), unreadable=unreadable)
         size, grids = self.transform.patching.size, self._grids(images)

@@ -1,13 +1,14 @@
-"""RandAugment and erasing for `augment.on_device`. Loader workers plan them, and the device carries them out.
+"""Flips, RandAugment and erasing for `augment.on_device`: workers plan them, and the device does them.
 
 timm draws the operations, exactly as it does on the host. The colour operations give Pillow's pixels to
 within a level. Rotations, shears and shifts have Pillow's geometry, and torch's interpolation.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from vitmask.errors import ConfigError
 
 _LEVELS = 256
 _BY_TABLE = ("Invert", "Posterize", "Solarize", "SolarizeAdd", "Brightness")  # each level on its own
+_FIXED_TURNS = {"Flip": -1, "Erase": math.inf}
 _WARPS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")
 
 
@@ -39,11 +41,12 @@ class Edits(NamedTuple):
     overlays: Tensor  # (erased images, H, W, 4)
 
     @classmethod
-    def of(cls, by_image: list[list[Edit]]) -> "Edits | None":
+    def of(cls, by_image: Sequence[list[Edit]]) -> "Edits | None":
         grouped = defaultdict[tuple[float, str], list[tuple[int, Any]]](list)
         for place, edits in enumerate(by_image):
-            for turn, (kind, numbers) in enumerate(edits):
-                grouped[math.inf if kind == "Erase" else turn, kind].append((place, numbers))
+            turns = itertools.count()
+            for kind, numbers in edits:
+                grouped[_FIXED_TURNS.get(kind) or next(turns), kind].append((place, numbers))
         if not grouped:
             return None
         groups = [(kind, grouped[turn, kind]) for turn, kind in sorted(grouped)]
@@ -190,5 +193,6 @@ _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Color": functools.partial(_enhance, dulled=_grey),
     "Contrast": functools.partial(_enhance, dulled=_mean_grey),
     "Sharpness": functools.partial(_enhance, dulled=_smoothed),
+    "Flip": lambda pixels, numbers: pixels.flip(2),
     "Erase": _erase,
 }

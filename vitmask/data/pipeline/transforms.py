@@ -111,10 +111,9 @@ class Transform:
             ]
         return _centre(self._resize(image, (scaled[0], scaled[1])), list(size))
 
-    def for_training(self, image: np.ndarray, seed: int) -> tuple[np.ndarray, list[Edit]]:
-        """The pixels, and what is left for the device to do. They depend only on the image and the seed."""
+    def crop(self, image: np.ndarray, rng: random.Random) -> np.ndarray:
+        """The first half of a training image's way. It and `augment_crop` draw only from `rng`."""
         augment = self.augment
-        rng = random.Random(seed)
         if augment.min_crop_area is None:
             image = self.for_evaluation(image)
         else:
@@ -124,14 +123,21 @@ class Transform:
             image = self._resize(image, size)
         if augment.pad:
             image = _shifted(image, *(rng.randint(-augment.pad, augment.pad) for _ in range(2)))
+        return image
+
+    def augment_crop(self, image: np.ndarray, rng: random.Random) -> tuple[np.ndarray, list[Edit]]:
+        """The pixels, and what is left for the device to do."""
+        augment, edits = self.augment, list[Edit]()
         if rng.random() < augment.flip:
-            image = torch.from_numpy(image).flip(1).numpy()  # several times as fast as NumPy's copy
-        edits: list[Edit] = []
+            if augment.on_device:
+                edits.append(Edit("Flip", ()))
+            else:
+                image = torch.from_numpy(image).flip(1).numpy()  # several times as fast as NumPy's copy
         if self.rand_augment is not None:
             random.seed(rng.getrandbits(64))  # timm draws from the global generators
             np.random.seed(rng.getrandbits(32))
             if augment.on_device:
-                edits = self.rand_augment()
+                edits += self.rand_augment()
             else:
                 image = np.array(self.rand_augment(Image.fromarray(image)))
         if rng.random() < augment.erase and (
@@ -148,7 +154,7 @@ class Transform:
         return image, edits
 
     def rows_for_training(self, size: Size, seed: int) -> int:
-        """How far down an image of that size `for_training` looks."""
+        """How far down an image of that size `crop` looks, with a generator of that seed."""
         area = self.augment.min_crop_area
         return size[0] if area is None else self._random_crop(random.Random(seed), size, area)[0].stop
 
