@@ -107,7 +107,7 @@ def test_transforms_compile():
         return torch.func.vmap(torch.func.grad(squared(attend)))
 
     stacks = qkv((4, 2, 3))
-    compiled = torch.compile(each(masked_safe), backend="aot_eager")
+    compiled = torch.compile(each(masked_safe), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(*stacks), each(reference)(*stacks))
 
 
@@ -140,10 +140,10 @@ def test_the_operators_pass_opcheck(dtype, every_option):
     options = (None, None, 0.0, False, 0.3, False)
     if every_option:
         options = (torch.randn(1, 3, 9, 11, requires_grad=True), draw_seeds(tensors[0]), 0.2, True, 0.3, True)
-    torch.library.opcheck(operators.forward, (*tensors, *options))
+    torch.library.opcheck(operators.forward_operator, (*tensors, *options))
     fields = [item.detach() if torch.is_tensor(item) else item for item in (*tensors, *options)]
     output, row_stats, _ = operators.forward(*fields)
-    torch.library.opcheck(operators.backward, (torch.randn_like(output), output, row_stats, *fields))
+    torch.library.opcheck(operators.backward_operator, (torch.randn_like(output), output, row_stats, *fields))
 
 
 def built(name, tokens):

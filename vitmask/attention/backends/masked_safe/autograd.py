@@ -1,10 +1,15 @@
-"""`masked_safe`'s first derivative, and the refusal of every other."""
+"""`masked_safe`'s first derivative, and the refusal of every other.
+
+There is one rule, `_save` and `_backward`. torch needs it in three forms: on the operator for graphs, in a
+class for torch.func, and in a plainer class for eager calls, which that one would slow down.
+"""
 
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from vitmask.attention._compat import in_func_transform
 from vitmask.attention.backends.masked_safe import operators
 from vitmask.attention.backends.masked_safe.dispatch import choose
 from vitmask.attention.backends.masked_safe.interface import KernelCall
@@ -13,12 +18,32 @@ from vitmask.errors import AttentionError
 
 def attend(call: KernelCall) -> Tensor:
     """The output, with its place in the autograd graph."""
+    if in_func_transform() and torch.compiler.is_dynamo_compiling():
+        from vitmask.attention.backends.masked_safe.compiled import attend_in_transform
+
+        return attend_in_transform(*call)
+    if in_func_transform():
+        return Transformable.apply(*call)[0]
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return operators.forward(*call)[0]
-    output = _MaskedSafe.apply(*call)[0]
-    if output.grad_fn is not None:  # for whoever asks the graph which kernel ran
-        output.grad_fn.kernel = choose(call.without_idle_gradient(), run_trial=False).name
-    return output
+        return operators.forward_operator(*call)[0]
+    return _MaskedSafe.apply(*call)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    query, key, value, mask, seeds, *ctx.options, _ = inputs
+    result, row_stats, mask_copy = output
+    ctx.save_for_backward(result, row_stats, query, key, value, None if mask is None else mask_copy, seeds)
+    ctx.mark_non_differentiable(row_stats, mask_copy)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * len(KernelCall._fields)
+    mask_needs_grad = ctx.needs_input_grad[3]  # under vmap, `requires_grad` does not tell
+    run = _Gradients.apply if torch.is_grad_enabled() else operators.backward
+    *grads, grad_mask = run(upstream, *ctx.saved_tensors, *ctx.options, mask_needs_grad)
+    return *grads, grad_mask if mask_needs_grad else None, None, None, None, None, None
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -28,34 +53,27 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-class _MaskedSafe(torch.autograd.Function):
-    """The operator has the same rule for compiled and exported graphs, but torch.func needs it in a class."""
+torch.library.register_autograd(operators.forward_operator, _backward, setup_context=_save)
 
+
+class _MaskedSafe(torch.autograd.Function):
+    backward, jvp = staticmethod(_backward), staticmethod(_refuse)
+
+    @staticmethod
+    def forward(ctx: Any, *fields: Any) -> Tensor:
+        _save(ctx, fields, results := operators.forward(*fields))
+        # For whoever asks the graph which kernel ran.
+        ctx.kernel = choose(KernelCall(*fields).without_idle_gradient(), run_trial=False).name
+        return results[0]
+
+
+class Transformable(torch.autograd.Function):
     generate_vmap_rule = True
-    jvp = staticmethod(_refuse)
+    setup_context, backward, jvp = staticmethod(_save), staticmethod(_backward), staticmethod(_refuse)
 
     @staticmethod
     def forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return operators.forward(*fields)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-        query, key, value, mask, seeds, *ctx.options, _ = inputs
-        result, row_stats, mask_copy = output
-        ctx.save_for_backward(
-            result, row_stats, query, key, value, None if mask is None else mask_copy, seeds
-        )
-        ctx.mark_non_differentiable(row_stats, mask_copy)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if upstream is None:
-            return (None,) * len(KernelCall._fields)
-        mask_needs_grad = ctx.needs_input_grad[3]  # under vmap, `requires_grad` does not tell
-        run = _Gradients.apply if torch.is_grad_enabled() else operators.backward
-        *grads, grad_mask = run(upstream, *ctx.saved_tensors, *ctx.options, mask_needs_grad)
-        return *grads, grad_mask if mask_needs_grad else None, None, None, None, None, None
+        return operators.forward_operator(*fields)
 
 
 class _Gradients(torch.autograd.Function):
@@ -66,13 +84,8 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return operators.backward(*arguments)
+        return operators.backward_operator(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         pass
-
-
-torch.library.register_autograd(
-    operators.forward, _MaskedSafe.backward, setup_context=_MaskedSafe.setup_context
-)

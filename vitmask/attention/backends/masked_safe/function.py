@@ -58,7 +58,9 @@ def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     rank = max(len(batch), 2) + 2
     if tensor.ndim < rank:
         tensor = tensor[(None,) * (rank - tensor.ndim)]
-    if rank > 4 and math.prod(tensor.shape[:-3]) != 1:
+    if rank == 4:
+        return tensor
+    if math.prod(tensor.shape[:-3]) != 1:
         tensor = tensor.expand(*batch[:-1], -1, -1, -1)
     return tensor.flatten(0, -4)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitmask.attention._compat import in_dispatch_mode, in_func_transform
 from vitmask.attention.backends.masked_safe.dispatch import announce, choose
 from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.layout import empty_result
@@ -17,14 +18,36 @@ _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, "
     "float dropout_p, bool is_causal, float scale, bool mask_needs_grad"
 )
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 Dims = tuple[int | None, ...]  # where vmap's axis is in each tensor
 
 
-def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, row statistics for the backward pass, and a private copy of the mask.
+def forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, row statistics for the backward pass, and a private copy of the mask."""
+    return (_forward if _is_plain(*fields[:4]) else forward_operator)(*fields)
 
-    The copy is made here, inside the operator, where a compiler cannot optimise it away.
+
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
+    """From the upstream gradient, the output, the row statistics and the call, the four gradients."""
+    return (_backward if _is_plain(*arguments[:2]) else backward_operator)(*arguments)
+
+
+def _is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a pass may skip torch's dispatcher, which costs a small call a fifth of its time.
+
+    Whoever watches must see one operator, and would miss what a kernel writes. Fake, meta and batched tensors
+    have no memory to point a kernel at.
     """
+    if torch.compiler.is_compiling() or in_dispatch_mode() or in_func_transform():
+        return False
+    try:
+        return all(t is None or (type(t) in _PLAIN_TYPES and t.data_ptr() and not t.is_neg()) for t in tensors)
+    except RuntimeError:
+        return False
+
+
+def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    # The mask is copied here, inside the operator, where a compiler cannot optimise that away.
     call = KernelCall(*fields)
     mask_copy = _empty_mask_copy(call)
     if call.mask is not None:
@@ -64,7 +87,7 @@ def _backward_shapes(upstream: Tensor, output: Tensor, row_stats: Tensor, *field
 
 def _forward_vmap(info: Any, dims: Dims, *fields: Any) -> tuple[tuple[Tensor, ...], Dims]:
     call, sizes, mask_batch = _folded_call(info.batch_size, dims, fields)
-    output, row_stats, mask_copy = forward(*call)
+    output, row_stats, mask_copy = forward_operator(*call)
     if mask_batch is not None:
         mask_copy = mask_copy.unflatten(0, sizes)[:, :mask_batch]
     results = output.unflatten(0, sizes), row_stats.unflatten(0, sizes), mask_copy
@@ -73,7 +96,7 @@ def _forward_vmap(info: Any, dims: Dims, *fields: Any) -> tuple[tuple[Tensor, ..
 
 def _backward_vmap(info: Any, dims: Dims, *arguments: Any) -> tuple[tuple[Tensor, ...], Dims]:
     call, sizes, mask_batch = _folded_call(info.batch_size, dims[3:], arguments[3:])
-    *grads, grad_mask = backward(*(_folded(arguments[i], dims[i], sizes) for i in range(3)), *call)
+    *grads, grad_mask = backward_operator(*(_folded(arguments[i], dims[i], sizes) for i in range(3)), *call)
     if call.mask_needs_grad:
         grad_mask = grad_mask.unflatten(0, sizes).sum_to_size(sizes[0], mask_batch, *grad_mask.shape[1:])
     results = *(grad.unflatten(0, sizes) for grad in grads), grad_mask
@@ -125,10 +148,10 @@ def _operator(
     return getattr(torch.ops.vitmask, name).default
 
 
-forward = _operator(
+forward_operator = _operator(
     "masked_safe_forward", f"({_CALL}) -> (Tensor, Tensor, Tensor)", _forward, _forward_shapes, _forward_vmap
 )
-backward = _operator(
+backward_operator = _operator(
     "masked_safe_backward",
     f"(Tensor upstream, Tensor output, Tensor row_stats, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,

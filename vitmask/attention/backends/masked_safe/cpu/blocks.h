@@ -20,6 +20,10 @@ typedef struct {
 
 #define EACH_SPAN(span, block) for (const Span *span = (block)->spans; span < (block)->spans_end; span++)
 
+INLINE Positions keys_in(const Block *block, const Span *span) {
+  return some_of(block->keys, span->column, span->count);
+}
+
 static Size floats_for_spans(Size keys) { return round_up((keys / SPAN_GRAIN + 1) * sizeof(Span) / 4, 16); }
 
 static Block find_block(Scratch *scratch, const Call *call, const Live *live, Size first_query) {
@@ -45,25 +49,32 @@ static Block find_block(Scratch *scratch, const Call *call, const Live *live, Si
   return block;
 }
 
+// The products leave out most of the padding: they go no further than this many rows, or this deep.
+INLINE Size in_whole_tiles(Size count) { return round_up(count, TILE_ROWS); }
+
 // (R, E) times the block's columns of (E, S).
 static Matrix product_by_key(Scratch *scratch, const Block *block, Matrix left, Matrix right) {
-  Matrix out = empty(scratch, left.rows, block->keys.count);
+  Matrix out = empty(scratch, left.rows, block->keys.count), used = some_rows(out, 0, in_whole_tiles(block->queries.count));
   EACH_SPAN(span, block)
-    multiply(some_columns(out, span->column, span->count), left, some_columns(right, span->first, span->count), false);
+    multiply(some_columns(used, span->column, span->count), left, some_columns(right, span->first, span->count), false);
   return out;
 }
 
 // (R, C) times the block's rows of (S, E).
 static Matrix product_over_keys(Scratch *scratch, const Block *block, Matrix left, Matrix right) {
   Matrix out = empty(scratch, left.rows, right.columns);
-  EACH_SPAN(span, block)
-    multiply(out, some_columns(left, span->column / PER_WORD, span->count / PER_WORD),
-             some_rows(right, span->first / PER_WORD, span->count / PER_WORD), span != block->spans);
+  out.rows = in_whole_tiles(block->queries.count);
+  EACH_SPAN(span, block) {
+    Size depth = in_whole_tiles(keys_in(block, span).count) / PER_WORD;
+    multiply(out, some_columns(left, span->column / PER_WORD, depth), some_rows(right, span->first / PER_WORD, depth),
+             span != block->spans);
+  }
   return out;
 }
 
 // Adds (E, R) times (R, C) to the block's columns of (E, S).
 static void add_product_by_key(Matrix out, const Block *block, Matrix left, Matrix right) {
+  right.rows = in_whole_tiles(block->queries.count) / PER_WORD;
   EACH_SPAN(span, block)
     multiply(some_columns(out, span->first, span->count), left, some_columns(right, span->column, span->count), true);
 }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from vitmask.attention._compat import cpu_has_avx512_bf16, enable_amx
 SOURCE = Path(__file__).with_name("attention.c")
 # No -ffast-math: the kernel relies on infinities and NaN.
 _FLAGS = ["-O3", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC"]
+_WIDE_LOOPS = ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
 
 
 class BuildError(RuntimeError):
@@ -35,7 +37,7 @@ def product_instructions(dtype: torch.dtype) -> list[str]:
 def library(instructions: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="vitmask-") as folder:
         target = Path(folder) / f"{instructions}.so"
-        compile_to(target, instructions, "-march=native")
+        compile_to(target, instructions, "-march=native", *_WIDE_LOOPS)
         return load(target)
 
 

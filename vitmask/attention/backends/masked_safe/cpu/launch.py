@@ -15,8 +15,8 @@ from vitmask.attention.backends.masked_safe.scaling import split_scale
 
 # These mirror Dtype and Tensor in tensors.h, and Call in call.h.
 _DTYPES = {torch.bool: 1, torch.bfloat16: 2, torch.float32: 3, torch.int32: 4}
-_TENSOR, _TENSORS_IN_CALL, _OPTIONS = struct.Struct("Pq4q4q"), 10, struct.Struct("4f2i")
-_ABSENT = bytes(_TENSOR.size)
+_POINTER, _LAYOUT, _OPTIONS = map(struct.Struct, ["P", "q4q4q", "4f2i"])
+_ABSENT, _TENSORS_IN_CALL = bytes(_POINTER.size + _LAYOUT.size), 10
 
 
 class CpuKernel:
@@ -89,6 +89,10 @@ def _readable(tensor: Tensor) -> Tensor:
 def _packed(tensor: Tensor | None) -> bytes:
     if tensor is None:
         return _ABSENT
-    shape, unit = tensor.shape, tensor.itemsize
-    strides = [stride * unit if size > 1 else 0 for size, stride in zip(shape, tensor.stride(), strict=True)]
-    return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, *strides)
+    return _POINTER.pack(tensor.data_ptr()) + _packed_layout(tensor.dtype, tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(1024)
+def _packed_layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> bytes:
+    steps = (stride * dtype.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return _LAYOUT.pack(_DTYPES[dtype], *shape, *steps)

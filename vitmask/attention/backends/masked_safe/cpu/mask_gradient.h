@@ -32,7 +32,7 @@ static void pass_on_rows(Turn turn, Size rows) {
 
 static void add_row(const Block *block, float *restrict to, const float *restrict columns) {
   EACH_SPAN(span, block) {
-    Positions keys = some_of(block->keys, span->column, span->count);
+    Positions keys = keys_in(block, span);
     const float *from = columns + span->column;
     Size first = keys.index[0];
     if (is_unbroken(keys))

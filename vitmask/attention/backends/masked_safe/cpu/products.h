@@ -38,6 +38,8 @@ static Matrix as_left(Matrix matrix) { return as_left_in(matrix, matrix); }
 
 #ifdef PRODUCTS_AMX
 
+#define TILE_ROWS 32
+
 static void begin_products(void) {
   static const struct {
     uint8_t palette, reserved[15];

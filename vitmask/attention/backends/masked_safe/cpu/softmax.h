@@ -6,7 +6,7 @@
 static void add_bias(const Call *call, const Block *block, Size query, Size visible, Floats *scores,
                      Size vectors, Floats *bias) {
   EACH_SPAN(span, block)
-    read_bias(call, query, some_of(block->keys, span->column, span->count), (float *)bias + span->column);
+    read_bias(call, query, keys_in(block, span), (float *)bias + span->column);
   for (Size j = visible; j < vectors * LANES; j++) ((float *)bias)[j] = -INFINITY;
   // Softmax ignores a shift, but a row of -1e9 would round the scores away when added to them.
   float shift = largest_of(bias, vectors);

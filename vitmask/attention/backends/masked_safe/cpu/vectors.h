@@ -42,13 +42,23 @@ INLINE float sum_of_lanes(Floats x) {
   return (total[0] + total[1]) + (total[2] + total[3]);
 }
 
+INLINE Quad larger_quad(Quad a, Quad b) {
+  for (int i = 0; i < 4; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
+  return a;
+}
+
 // It passes over NaN. Whatever is subtracted from a NaN, the NaN still shows.
 INLINE float largest_of(const Floats *row, Size vectors) {
-  Floats top = (Floats){0} - INFINITY;
-  for (Size v = 0; v < vectors; v++) top = where((Words)(row[v] > top), row[v], top);
-  for (int half = LANES / 2; half; half /= 2)
-    for (int i = 0; i < half; i++) top[i] = top[i + half] > top[i] ? top[i + half] : top[i];
-  return top[0];
+  Floats top = (Floats){0} - INFINITY, other = top;  // from both ends, since each step waits for the last
+  for (Size v = 0, w = vectors - 1; v <= w; v++, w--) {
+    top = where((Words)(row[v] > top), row[v], top);
+    other = where((Words)(row[w] > other), row[w], other);
+  }
+  top = where((Words)(other > top), other, top);
+  Quad quad = ((Quad *)&top)[0];
+  for (int i = 1; i < LANES / 4; i++) quad = larger_quad(quad, ((Quad *)&top)[i]);
+  quad = larger_quad(quad, (Quad){quad[2], quad[3], quad[0], quad[1]});
+  return quad[0] > quad[1] ? quad[0] : quad[1];
 }
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is exactly 0 at -inf, and NaN at NaN.
