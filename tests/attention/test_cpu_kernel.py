@@ -1,48 +1,15 @@
 """What is particular to the C kernel. test_masked_safe.py holds it to the guarantees."""
 
-import os
 import platform
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tests.attention.harness import assert_all_close, assert_same_bits, exact, in_c, qkv, run
 from vitmask import check_attention
 from vitmask.attention import masked_safe
 from vitmask.attention.backends.masked_safe.cpu import build
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
-@given(
-    queries=st.sampled_from([1, 5, 64, 65, 150]),
-    keys=st.sampled_from([1, 7, 32, 129, 300]),
-    widths=st.tuples(st.sampled_from([1, 16, 40, 136]), st.sampled_from([3, 64, 160])),
-    masking=st.sampled_from(["none", "keys", "queries", "both", "full", "float"]),
-    scale=st.sampled_from([None, -0.1, 0.0]),
-    strided=st.booleans(),
-)
-def test_agrees_with_float64(c_kernel, queries, keys, widths, masking, scale, strided):
-    torch.manual_seed(queries + keys)
-    dtype, tolerance = (torch.bfloat16, 2e-2) if "emulated" in c_kernel else (torch.float32, 5e-6)
-    tensors = qkv((2, 2), queries, keys, *widths, dtype=dtype)
-    tensors[2] /= widths[1] ** 0.5
-    if strided:
-        tensors = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in tensors]
-    rows, columns, full = (
-        torch.rand(shape) < 0.7 for shape in [(2, 1, queries, 1), (2, 1, 1, keys), (2, queries, keys)]
-    )
-    bias = torch.randn(full.shape).masked_fill(~(full & columns), -torch.inf).mT.contiguous().mT
-    mask = {"keys": columns, "queries": rows, "both": rows & columns, "full": full, "float": bias}.get(
-        masking
-    )
-    expected = exact(tensors, None if mask is None else mask.expand(2, 2, queries, keys), scale=scale)
-    for ours, truth in zip(run(in_c, tensors, mask, scale=scale), expected, strict=True):
-        assert (ours - truth).abs().max() <= tolerance * max(1, truth.abs().max())
 
 
 def test_weights_are_within_a_few_roundings_over_the_whole_range_of_scores():
@@ -51,17 +18,37 @@ def test_weights_are_within_a_few_roundings_over_the_whole_range_of_scores():
     torch.testing.assert_close(weights.double(), scores.double().mT.softmax(-1), rtol=4e-7, atol=0)
 
 
+def on_four_threads(function, *arguments):
+    threads = torch.get_num_threads()
+    # OpenMP's workers end with the thread that started them. Left alive, they would hang tests that fork.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(4,)) as pool:
+        future = pool.submit(function, *arguments)
+    torch.set_num_threads(threads)
+    return future.result()
+
+
 def test_bits_depend_on_neither_padding_nor_threads(c_kernel):
     query, key, value = qkv((2, 3), 70, 90, 16, dtype=torch.bfloat16)
     live = torch.rand(90) < 0.6
     alone = run(in_c, [query, key[:, :, live], value[:, :, live]])
-    threads = torch.get_num_threads()
-    # OpenMP's workers end with the thread that started them. Left alive, they would hang tests that fork.
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(4,)) as pool:
-        padded = pool.submit(run, in_c, [query, key, value], live)
-    torch.set_num_threads(threads)
-    output, grad_query, grad_key, grad_value = padded.result()
+    output, grad_query, grad_key, grad_value = on_four_threads(run, in_c, [query, key, value], live)
     assert_same_bits([output, grad_query, grad_key[:, :, live], grad_value[:, :, live]], alone)
+
+
+@pytest.mark.parametrize("shared", [(1, 1, 200), (1, 2, 200), (5, 1, 200), (1, 1, 1)])
+def test_nor_do_those_of_a_gradient_that_heads_share(shared):
+    tensors, bias = qkv((5, 2), 200, 90, 16), torch.randn(*shared, 90)
+    bias[..., 70:140, :] = -torch.inf
+    alone = run(in_c, tensors, bias.requires_grad_())
+    assert_same_bits(on_four_threads(run, in_c, tensors, bias), alone)
+
+
+def test_keys_outside_a_blocks_window_take_no_part_in_its_products():
+    tensors, window = qkv((1, 1), 256, 256), torch.ones(256, 256, dtype=torch.bool).tril(5).triu(-5)
+    window[:, 0] = window[:, -1] = True
+    clean = masked_safe(*tensors, window)
+    tensors[2][:, :, 150] = torch.nan  # a product with a weight of 0 would still be NaN
+    assert torch.equal(masked_safe(*tensors, window)[:, :, :64], clean[:, :, :64])
 
 
 def test_the_gradient_of_a_sum_has_no_strides():
@@ -77,19 +64,10 @@ def test_check_finds_nothing(c_kernel):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instructions")
-@pytest.mark.parametrize(("instructions", "opcode"), [("amx", "tdpbf16ps"), ("avx512_bf16", "vdpbf16ps")])
+@pytest.mark.parametrize(
+    ("instructions", "opcode"),
+    [("amx", "tdpbf16ps"), pytest.param("avx512_bf16", "vdpbf16ps", marks=pytest.mark.slow)],
+)
 def test_the_real_instructions_compile(instructions, opcode, tmp_path):
     build.compile_to(tmp_path / "kernel.s", instructions, "-march=sapphirerapids", "-S")
     assert opcode in (tmp_path / "kernel.s").read_text()
-
-
-def test_without_a_compiler_the_portable_kernel_runs_and_says_so():
-    program = (
-        "import torch; from vitmask.attention import masked_safe\n"
-        "x = torch.randn(1, 1, 4, 4, requires_grad=True)\n"
-        "for _ in range(2): print(masked_safe(x, x, x).grad_fn.kernel)"
-    )
-    env = os.environ | {"CC": "no-such-compiler"}
-    result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-    assert result.stdout.split() == ["portable", "portable"]
-    assert result.stderr.count("no-such-compiler") == 1

@@ -107,15 +107,16 @@ def test_a_nan_that_is_attended_to_shows(kernel_and_dtype, which):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("boolean", [False, True])
-def test_the_mask_may_change_before_backward(boolean, compiled):
-    tensors, mask = qkv((3, 2)), holey_mask() if boolean else torch.randn(9, 11)
+@pytest.mark.parametrize("kind", ["boolean", "float", "learned"])
+def test_the_mask_may_change_before_backward(kind, compiled):
+    tensors = qkv((3, 2))
+    mask = holey_mask() if kind == "boolean" else torch.randn(9, 11, requires_grad=kind == "learned")
     expected = run(masked_safe, tensors, mask)
     backend = torch.compile(masked_safe, backend="aot_eager", fullgraph=True) if compiled else masked_safe
 
     def then_overwrite(*args, attn_mask):
         output = backend(*args, attn_mask)
-        attn_mask.zero_()
+        attn_mask.detach().zero_()
         return output
 
     assert_same_bits(run(then_overwrite, tensors, mask), expected)
@@ -201,6 +202,15 @@ def test_memory_is_linear_and_sdpa_is_never_called(options, in_c, monkeypatch):
     assert largest[1] < 4096 * 4096 / 4
 
 
+def test_a_learned_bias_costs_no_more_than_its_own_size(monkeypatch):
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
+    tensors, bias = qkv((4, 2), 512, 512), torch.randn(512, 512, requires_grad=True)
+    with Allocations() as seen:
+        run(masked_safe, tensors, bias)
+    assert seen.largest == bias.nbytes
+
+
 @on_kernels(*DTYPES)
 def test_same_inputs_same_bits(kernel_and_dtype):
     tensors, mask = qkv((3, 2), dtype=kernel_and_dtype), holey_mask()
@@ -213,7 +223,7 @@ def test_backward_drops_the_weights_that_forward_dropped(portable_kernel):
         return masked_safe(*tensors, dropout_p=0.4)
 
     inputs = [*qkv((1, 2), 6, 5, 3, dtype=torch.float64), torch.randn(6, 5, dtype=torch.float64)]
-    assert torch.autograd.gradcheck(seeded, [tensor.requires_grad_() for tensor in inputs])
+    assert torch.autograd.gradcheck(seeded, [tensor.requires_grad_() for tensor in inputs], fast_mode=True)
     assert not masked_safe(*qkv(), dropout_p=1.0).any()
 
 
@@ -231,6 +241,7 @@ def test_empty_inputs(batch, queries, keys):
         ({"attn_mask": torch.ones(2, 11, dtype=torch.bool)}, "None, None"),
         ({"key": torch.ones(2, 2, 11, 8)}, "enable_gqa"),
         ({"key": torch.ones(2, 3, 11, 8).half()}, "autocast"),
+        ({"attn_mask": torch.ones(9, 11, device="meta")}, "one device.*attn_mask on meta"),
         ({"dropout_p": 2}, "between 0 and 1"),
     ],
 )

@@ -106,13 +106,13 @@ def check_call(seed, dtype):
     dead_queries, dead_keys = ~allowed.any(-1)[..., None], ~allowed.any(-2)[..., None]
     for tensor, dead in zip([upstream, *tensors], [dead_queries] * 2 + [dead_keys] * 2, strict=True):
         tensor.masked_fill_(dead, torch.nan)
-    for ours, truth in zip(seeded(masked_safe, tensors, mask, upstream, **options), expected, strict=True):
+    results = seeded(masked_safe, tensors, mask, upstream, **options)
+    for ours, truth in zip(results, expected, strict=True):
         # The floor is for sums that cancel, as a one-column mask's gradient does.
         floor = math.sqrt(truth.numel()) * 0.02
         assert (ours - truth).norm() <= TOLERANCES[dtype] * max(truth.norm(), floor), f"seed {seed}"
         assert ours.shape == truth.shape
-    output, *grads = seeded(masked_safe, tensors, mask, upstream, **options)
-    for result, dead in zip([output, *grads], [dead_queries] * 2 + [dead_keys] * 2, strict=False):
+    for result, dead in zip(results, [dead_queries] * 2 + [dead_keys] * 2, strict=False):
         assert not result.masked_select(dead).any(), f"seed {seed}"
 
 

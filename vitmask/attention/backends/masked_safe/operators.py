@@ -41,7 +41,9 @@ def _is_plain(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or in_dispatch_mode() or in_func_transform():
         return False
     try:
-        return all(t is None or (type(t) in _PLAIN_TYPES and t.data_ptr() and not t.is_neg()) for t in tensors)
+        return all(
+            t is None or (type(t) in _PLAIN_TYPES and t.data_ptr() and not t.is_neg()) for t in tensors
+        )
     except RuntimeError:
         return False
 
