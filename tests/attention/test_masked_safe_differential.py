@@ -61,6 +61,8 @@ def random_call(seed, dtype):
     batch, heads = choose([1, 2, 3]), choose([1, 2])
     queries, keys = choose([1, 5, 64, 65, 150]), choose([1, 7, 32, 129, 200])
     width, value_width = choose([1, 16, 40, 136]), choose([3, 16, 64, 160])
+    if min(queries, keys) == 1:  # a gradient of one number can cancel by chance, and break any relative bound
+        width = max(width, 16)
     shapes = (queries, width), (keys, width), (keys, value_width), (queries, value_width)
     *tensors, upstream = (laid_out(torch.randn(batch, heads, *shape).to(dtype), choose) for shape in shapes)
     mask = random_mask((batch, heads, queries, keys), dtype, choose) if choose(range(5)) else None

@@ -46,7 +46,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
     return *grads, grad_mask if mask_needs_grad else None, None, None, None, None, None
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(ctx: Any, *_: Any) -> NoReturn:
     raise AttentionError(
         "masked_safe has no second derivative and no forward-mode derivative. For those, use the "
         "`reference` backend, or write the attention with `masked_softmax`."

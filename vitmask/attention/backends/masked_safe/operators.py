@@ -119,17 +119,12 @@ def _folded_call(
 
     call, sizes = KernelCall(*fields), (count, batch_of(0))
     shares_mask = call.mask is None or (dims[3] is None and batch_of(3) == 1 and not call.mask_needs_grad)
-    return (
-        call._replace(
-            **{
-                name: _folded(field, dim, sizes)
-                for name, field, dim in zip(call._fields, fields, dims, strict=True)
-                if isinstance(field, Tensor) and not (name == "mask" and shares_mask)
-            }
-        ),
-        sizes,
-        None if shares_mask else batch_of(3),
-    )
+    folded: dict[str, Any] = {
+        name: _folded(field, dim, sizes)
+        for name, field, dim in zip(call._fields, fields, dims, strict=True)
+        if isinstance(field, Tensor) and not (name == "mask" and shares_mask)
+    }
+    return call._replace(**folded), sizes, None if shares_mask else batch_of(3)
 
 
 def _folded(tensor: Tensor, dim: int | None, sizes: tuple[int, int]) -> Tensor:

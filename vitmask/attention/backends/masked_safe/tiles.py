@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,10 +97,9 @@ def _extent(live: Tensor) -> tuple[int, Tensor | None]:
     """Where the live positions end, and which positions before that are dead."""
     if not live.is_cpu:  # looking at the mask would make the host wait for the device
         return live.shape[-1], ~live.unsqueeze(-1)
-    flags = live.numpy()
-    positions = np.flatnonzero(flags.any(axis=(0, 1)))
+    positions = live.any(dim=(0, 1)).nonzero()
     end = int(positions[-1]) + 1 if len(positions) else 0
-    return end, None if flags[..., :end].all() else ~live[..., :end, None]
+    return end, None if live[..., :end].all() else ~live[..., :end, None]
 
 
 def _broadcast_slice(tensor: Tensor, *slices: slice) -> Tensor:

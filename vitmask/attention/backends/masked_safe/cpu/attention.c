@@ -67,7 +67,8 @@ static void backward_head(const Call *call, const Live *live, Turn turn, Scratch
     scale_rows(weights, block.queries.count, shares);
     Matrix grad_scores = product_by_key(&scratch, &block, as_left(upstream), value_t);
     softmax_backward(scratch, call, &block, grad_scores, weights);
-    if (call->grad_mask.dtype != ABSENT) add_mask_gradient(scratch, call->grad_mask, turn, &block, grad_scores);
+    if (call->grad_mask.dtype != ABSENT)
+      add_mask_gradient(scratch, call->grad_mask, turn, &block, grad_scores);
 
     add_product_by_key(grad_value_t, &block, upstream_t, as_right(weights));
     Matrix grad_query = product_over_keys(&scratch, &block, as_left_in(weights, grad_scores), key);

@@ -54,9 +54,11 @@ INLINE Size in_whole_tiles(Size count) { return round_up(count, TILE_ROWS); }
 
 // (R, E) times the block's columns of (E, S).
 static Matrix product_by_key(Scratch *scratch, const Block *block, Matrix left, Matrix right) {
-  Matrix out = empty(scratch, left.rows, block->keys.count), used = some_rows(out, 0, in_whole_tiles(block->queries.count));
+  Matrix out = empty(scratch, left.rows, block->keys.count);
+  Matrix used = some_rows(out, 0, in_whole_tiles(block->queries.count));
   EACH_SPAN(span, block)
-    multiply(some_columns(used, span->column, span->count), left, some_columns(right, span->first, span->count), false);
+    multiply(some_columns(used, span->column, span->count), left,
+             some_columns(right, span->first, span->count), false);
   return out;
 }
 
@@ -66,8 +68,8 @@ static Matrix product_over_keys(Scratch *scratch, const Block *block, Matrix lef
   out.rows = in_whole_tiles(block->queries.count);
   EACH_SPAN(span, block) {
     Size depth = in_whole_tiles(keys_in(block, span).count) / PER_WORD;
-    multiply(out, some_columns(left, span->column / PER_WORD, depth), some_rows(right, span->first / PER_WORD, depth),
-             span != block->spans);
+    multiply(out, some_columns(left, span->column / PER_WORD, depth),
+             some_rows(right, span->first / PER_WORD, depth), span != block->spans);
   }
   return out;
 }
@@ -76,5 +78,6 @@ static Matrix product_over_keys(Scratch *scratch, const Block *block, Matrix lef
 static void add_product_by_key(Matrix out, const Block *block, Matrix left, Matrix right) {
   right.rows = in_whole_tiles(block->queries.count) / PER_WORD;
   EACH_SPAN(span, block)
-    multiply(some_columns(out, span->first, span->count), left, some_columns(right, span->column, span->count), true);
+    multiply(some_columns(out, span->first, span->count), left,
+             some_columns(right, span->column, span->count), true);
 }

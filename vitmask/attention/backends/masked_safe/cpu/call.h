@@ -19,7 +19,8 @@ typedef struct {
 static Call for_head(Call call, Size batch, Size head) {
   Tensor *tensors[] = {&call.query,  &call.key,        &call.value,    &call.mask,       &call.seeds,
                        &call.output, &call.grad_query, &call.grad_key, &call.grad_value, &call.grad_mask};
-  for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++) *tensors[i] = at_head(*tensors[i], batch, head);
+  for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
+    *tensors[i] = at_head(*tensors[i], batch, head);
   return call;
 }
 

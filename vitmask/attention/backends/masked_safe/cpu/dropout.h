@@ -14,7 +14,8 @@ static const Words *hash_columns(Scratch *scratch, const Call *call, Positions k
   Size columns = round_up(keys.count, GRAIN);
   Words *hashes = memset(take(scratch, columns), 0, columns * 4);
   memcpy(hashes, keys.index, keys.count * 4);
-  for (Size v = 0; v < columns / LANES; v++) hashes[v] = mix(hashes[v] + ((const uint32_t *)call->seeds.data)[1]);
+  for (Size v = 0; v < columns / LANES; v++)
+    hashes[v] = mix(hashes[v] + ((const uint32_t *)call->seeds.data)[1]);
   return hashes;
 }
 

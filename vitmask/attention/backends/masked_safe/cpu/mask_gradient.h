@@ -26,7 +26,8 @@ static void wait_for_rows(Turn turn, Size rows) {
 }
 
 static void pass_on_rows(Turn turn, Size rows) {
-  wait_for_rows(turn, rows);  // whoever follows must follow all earlier heads, even where this one adds nothing
+  wait_for_rows(turn,
+                rows);  // whoever follows must follow all earlier heads, even where this one adds nothing
   atomic_store_explicit(turn.own, rows, memory_order_release);
 }
 
@@ -42,14 +43,16 @@ static void add_row(const Block *block, float *restrict to, const float *restric
   }
 }
 
-static void add_mask_gradient(Scratch scratch, Tensor grad_mask, Turn turn, const Block *block, Matrix grad_scores) {
+static void add_mask_gradient(Scratch scratch, Tensor grad_mask, Turn turn, const Block *block,
+                              Matrix grad_scores) {
   Positions queries = block->queries;
   Size end = queries.index[queries.count - 1] + 1;
   wait_for_rows(turn, end);
   if (rows_in(grad_mask) == 1) {  // a block's own sum first, which keeps the rounding small
     Floats *total = memset(take(&scratch, grad_scores.columns), 0, grad_scores.columns * sizeof(float));
     for (Size i = 0; i < queries.count; i++)
-      for (Size v = 0; v < grad_scores.columns / LANES; v++) total[v] += ((Floats *)row_of(grad_scores, i))[v];
+      for (Size v = 0; v < grad_scores.columns / LANES; v++)
+        total[v] += ((Floats *)row_of(grad_scores, i))[v];
     add_row(block, tensor_row(grad_mask, 0), (float *)total);
   } else {
     for (Size i = 0; i < queries.count; i++)

@@ -21,11 +21,12 @@ INLINE float bias_at(const Dtype dtype, const char *entry, float lowest) {
 
 // Runs `function(dtype, step, ...)` with constants for a mask whose columns are adjacent, so that its loops
 // become vector code. `step` is the bytes between two columns.
-#define FOR_LAYOUT_OF(mask, function, ...)                                                    \
-  ((mask).dtype == BOOLEAN && (mask).strides[3] == 1   ? function(BOOLEAN, 1, __VA_ARGS__)    \
-   : (mask).dtype == BF16 && (mask).strides[3] == 2    ? function(BF16, 2, __VA_ARGS__)       \
-   : (mask).dtype == FLOAT32 && (mask).strides[3] == 4 ? function(FLOAT32, 4, __VA_ARGS__)    \
-                                                       : function((mask).dtype, (mask).strides[3], __VA_ARGS__))
+#define FOR_LAYOUT_OF(mask, function, ...)                                               \
+  ((mask).dtype == BOOLEAN && (mask).strides[3] == 1 ? function(BOOLEAN, 1, __VA_ARGS__) \
+   : (mask).dtype == BF16 && (mask).strides[3] == 2  ? function(BF16, 2, __VA_ARGS__)    \
+   : (mask).dtype == FLOAT32 && (mask).strides[3] == 4                                   \
+       ? function(FLOAT32, 4, __VA_ARGS__)                                               \
+       : function((mask).dtype, (mask).strides[3], __VA_ARGS__))
 
 INLINE void read_bias_as(const Dtype dtype, const Size step, const char *row, float lowest, Positions keys,
                          float *restrict bias) {
@@ -44,8 +45,8 @@ typedef struct {
   int32_t allowed, biased;
 } Tally;
 
-INLINE Tally mark_seen_as(const Dtype dtype, const Size step, const char *row, float lowest, Size first, Size end,
-                          uint8_t *restrict seen) {
+INLINE Tally mark_seen_as(const Dtype dtype, const Size step, const char *row, float lowest, Size first,
+                          Size end, uint8_t *restrict seen) {
   int32_t allowed = 0, zeros = 0;
   for (Size j = first; j < end; j++)
     if (dtype == BOOLEAN) {
@@ -61,8 +62,12 @@ INLINE Tally mark_seen_as(const Dtype dtype, const Size step, const char *row, f
 // Flags the keys that a query sees, from `first` to its horizon.
 static Tally mark_seen(const Call *call, Size query, Size first, uint8_t *seen) {
   Size end = horizon(call, query);
-  if (call->mask.dtype == ABSENT) return memset(seen + first, 1, end - first), (Tally){end - first, 0};
-  return FOR_LAYOUT_OF(call->mask, mark_seen_as, tensor_row(call->mask, query), call->lowest, first, end, seen);
+  if (call->mask.dtype == ABSENT) {
+    memset(seen + first, 1, end - first);
+    return (Tally){end - first, 0};
+  }
+  return FOR_LAYOUT_OF(call->mask, mark_seen_as, tensor_row(call->mask, query), call->lowest, first, end,
+                       seen);
 }
 
 static uint8_t *no_key_seen(Scratch *scratch, const Call *call) {
@@ -70,11 +75,13 @@ static uint8_t *no_key_seen(Scratch *scratch, const Call *call) {
 }
 
 static Live find_live(Scratch *scratch, const Call *call) {
-  Live live = {.queries.index = take(scratch, rows_in(call->query)), .keys.index = take(scratch, rows_in(call->key))};
+  Live live = {0};
+  live.queries.index = take(scratch, rows_in(call->query));
+  live.keys.index = take(scratch, rows_in(call->key));
   Scratch rest = *scratch;
   uint8_t *seen = no_key_seen(&rest, call);
 
-  Size pairs = 0;
+  Size pairs = 0;  // that are allowed, less those that would be without holes
   for (Size i = 0, allowed = 0; i < rows_in(call->query); i++) {
     bool repeats = i && !call->mask.strides[2];  // then only the keys past the last horizon are new
     Tally tally = mark_seen(call, i, repeats ? horizon(call, i - 1) : 0, seen);
@@ -85,7 +92,8 @@ static Live find_live(Scratch *scratch, const Call *call) {
   for (Size j = 0; j < rows_in(call->key); j++)
     if (seen[j]) live.keys.index[live.keys.count++] = j;
 
-  for (Size i = 0; i < live.queries.count; i++) pairs -= count_below(live.keys, horizon(call, live.queries.index[i]));
+  for (Size i = 0; i < live.queries.count; i++)
+    pairs -= count_below(live.keys, horizon(call, live.queries.index[i]));
   live.has_holes = pairs != 0;
   return live;
 }

@@ -15,8 +15,8 @@ static void add_bias(const Call *call, const Block *block, Size query, Size visi
 }
 
 // Leaves e^(score - top) in place of the scores, and gives the share of each row's top weight.
-static void exponentiate(Scratch scratch, const Call *call, const Live *live, const Block *block, Matrix scores,
-                         float *shares) {
+static void exponentiate(Scratch scratch, const Call *call, const Live *live, const Block *block,
+                         Matrix scores, float *shares) {
   Size vectors = scores.columns / LANES;
   Floats *bias = take(&scratch, scores.columns);
   float scale = call->score_scale;
@@ -54,12 +54,14 @@ static void drop(Scratch scratch, const Call *call, const Block *block, Matrix w
   for (Size i = 0; columns && i < block->queries.count; i++) {
     Floats *weight = (Floats *)row_of(weights, i);
     Words row = hash_row(call, block->queries.index[i]);
-    for (Size v = 0; v < weights.columns / LANES; v++) weight[v] = only(kept(row, columns[v], threshold), weight[v]);
+    for (Size v = 0; v < weights.columns / LANES; v++)
+      weight[v] = only(kept(row, columns[v], threshold), weight[v]);
   }
 }
 
 // Turns the gradient of what `drop` leaves into that of the scores, and drops the weights as it does.
-static void softmax_backward(Scratch scratch, const Call *call, const Block *block, Matrix gradient, Matrix weights) {
+static void softmax_backward(Scratch scratch, const Call *call, const Block *block, Matrix gradient,
+                             Matrix weights) {
   Size vectors = weights.columns / LANES;
   const Words *columns = hash_columns(&scratch, call, block->keys);
   Words *keep = take(&scratch, weights.columns);
@@ -69,7 +71,10 @@ static void softmax_backward(Scratch scratch, const Call *call, const Block *blo
     Floats *grad = (Floats *)row_of(gradient, i), *weight = (Floats *)row_of(weights, i), total = {0};
     if (columns) {
       Words row = hash_row(call, block->queries.index[i]);
-      for (Size v = 0; v < vectors; v++) grad[v] = only(keep[v] = kept(row, columns[v], threshold), grad[v] * rescale);
+      for (Size v = 0; v < vectors; v++) {
+        keep[v] = kept(row, columns[v], threshold);
+        grad[v] = only(keep[v], grad[v] * rescale);
+      }
     }
     for (Size v = 0; v < vectors; v++) total += weight[v] * grad[v];
     float mean = sum_of_lanes(total);

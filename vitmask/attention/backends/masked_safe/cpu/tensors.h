@@ -24,7 +24,9 @@ INLINE Positions some_of(Positions all, Size first, Size at_most) {
   return (Positions){all.index + first, smaller(at_most, all.count - first)};
 }
 
-INLINE bool is_unbroken(Positions rows) { return rows.index[rows.count - 1] - rows.index[0] == rows.count - 1; }
+INLINE bool is_unbroken(Positions rows) {
+  return rows.index[rows.count - 1] - rows.index[0] == rows.count - 1;
+}
 
 static Size count_below(Positions rows, Size end) {
   if (rows.index[rows.count - 1] < end) return rows.count;
