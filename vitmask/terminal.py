@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -25,7 +25,7 @@ class _Output:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> int:
         try:
             self._stream.write(text)
             self._stream.flush()
@@ -34,6 +34,7 @@ class _Output:
                 raise
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 class _Console(Console):
@@ -44,6 +45,15 @@ class _Console(Console):
 
 _AS_IT_IS: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 console, errors = _Console(**_AS_IT_IS), _Console(**_AS_IT_IS, stderr=True)
+
+
+@contextmanager
+def outliving_the_reader() -> Iterator[None]:
+    """A block in which a closed pipe or terminal is no error for anyone who prints, such as a callback."""
+    output: Any = _Output(sys.stdout)
+    error_output: Any = _Output(sys.stderr)
+    with redirect_stdout(output), redirect_stderr(error_output):
+        yield
 
 
 def send_output_to(path: Path) -> None:

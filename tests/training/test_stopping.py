@@ -47,10 +47,13 @@ def test_under_nohup_a_hang_up_changes_nothing():
         signal.signal(signal.SIGHUP, previous)
 
 
-def test_a_run_outlives_the_reader_of_its_output(tmp_path):
+@pytest.mark.parametrize("callbacks", ["none", "rich_progress_bar"])
+def test_a_run_outlives_the_reader_of_its_output(callbacks, tmp_path):
     reader, writer = os.pipe()
-    os.close(reader)
-    with Background(train_command(tmp_path, "model.depth=1"), partial(write_to, writer)) as job:
+    command = train_command(tmp_path, "model.depth=1", "trainer.max_steps=10", f"callbacks={callbacks}")
+    with Background(command, lambda: (os.close(reader), write_to(writer))) as job:
+        job.wait_for_step(tmp_path, 1)
+        os.close(reader)
         assert job.exit_code() == 0
     os.close(writer)
     assert record(tmp_path)["status"] == "finished"

@@ -13,7 +13,7 @@ from vitmask.errors import Interrupted
 from vitmask.failures import Failure
 from vitmask.settings.keys import DEFAULTS
 from vitmask.targets import forget_files
-from vitmask.terminal import report
+from vitmask.terminal import outliving_the_reader, report
 
 # These take Hydra overrides, and have help texts of their own.
 _OVERRIDE_COMMANDS = {
@@ -23,6 +23,7 @@ _OVERRIDE_COMMANDS = {
 }
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if os.getcwd() not in sys.path:
