@@ -5,17 +5,18 @@ from hydra.core.plugins import Plugins
 
 from vitmask.cli import _compat
 from vitmask.cli.compose import compose
-from vitmask.cli.config_files import ConfigFiles
+from vitmask.cli.config_files import FileConfigSource
+from vitmask.cli.main import main
 from vitmask.errors import ConfigError
 
 BODY = "defaults:\n  - override /augment: crop_flip\noptim:\n  lr: 3e-4\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
 
 
-def composed(folder, choice, content):
+def composed(folder, choice, text):
     group, _, name = choice.lstrip("+").partition("=")
     (folder / group).mkdir()
-    (folder / group / f"{name}.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    (folder / group / f"{name}.yaml").write_bytes(text.encode())
     return compose(["--config-dir", str(folder), choice])
 
 
@@ -64,11 +65,20 @@ def test_the_keys_of_any_group_land_where_they_are_meant(choice, text, flip, tmp
     ids=lambda value: repr(value)[:30],
 )
 def test_a_broken_file_is_named_with_its_fault(content, message, tmp_path):
+    (tmp_path / "mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ConfigError, match=rf"mine.yaml.*{message}"):
-        composed(tmp_path, "experiment=mine", content)
+        FileConfigSource("test", str(tmp_path)).load_config("mine")
+
+
+def test_the_command_prints_that_and_no_traceback(tmp_path, capfd):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("optim:\n\tlr: 1\n")
+    assert main(["train", "--config-dir", str(tmp_path), "experiment=mine"]) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.endswith("Use spaces.")
 
 
 def test_replace_config_source():
-    _compat.replace_config_source(ConfigFiles)
-    Plugins.instance()
-    assert _compat.SourcesRegistry.instance().resolve("file") is ConfigFiles
+    _compat.replace_config_source(FileConfigSource)
+    Plugins.instance().register(_compat.StockFileSource)  # as the job of a submitit launcher does
+    assert _compat.SourcesRegistry.instance().resolve("file") is FileConfigSource

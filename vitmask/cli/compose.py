@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vitmask.cli._compat import replace_config_source
-from vitmask.cli.config_files import ConfigFiles
+from vitmask.cli.config_files import FileConfigSource
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.remembered import with_attention_of_weights
 from vitmask.cli.short_form import address_of
@@ -122,7 +122,7 @@ def output_dir() -> Path:
 
 def register_resolvers() -> None:
     """Prepare Hydra for our configs."""
-    replace_config_source(ConfigFiles)
+    replace_config_source(FileConfigSource)
     OmegaConf.register_new_resolver("run_name", run_name, replace=True)
     OmegaConf.register_new_resolver("job_name", job_name, replace=True)
 

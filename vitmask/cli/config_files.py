@@ -7,7 +7,7 @@ import yaml
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
-from vitmask.cli._compat import FileConfigSource
+from vitmask.cli._compat import StockFileSource
 from vitmask.errors import ConfigError
 from vitmask.settings.keys import CONFIGS, DEFAULTS
 
@@ -17,7 +17,7 @@ _INTERPOLATED = re.compile(r"\$\{(?:[\w.]*\.)?(\w+)\}")
 _PACKAGE = re.compile(r"#\s*@package[ \t]+(\S+)")
 
 
-class ConfigFiles(FileConfigSource):
+class FileConfigSource(StockFileSource):
     """Hydra's source of config files, with checks on those that are not our own."""
 
     def load_config(self, config_path: str) -> ConfigResult:

@@ -129,7 +129,7 @@ class ImageDataModule(LightningDataModule):
             remedies.append("shrink large images once with `vitmask pack --short-side 256`")
             remedies.append("copy the data to a local disk")
         return (
-            f"A rank has {self.workers} loader worker(s) and {self.cores} core(s). Any of these would help:"
+            f"A rank has {self.workers} loader worker(s) and {self.cores} core(s). What would help:"
             + "".join(f"\n  - {remedy}" for remedy in remedies)
         )
 
