@@ -137,7 +137,7 @@ def test_compiled_runs_have_no_graph_break_and_keep_their_keys(name, tmp_path):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     compiled = train(tmp_path / "compiled", f"attention={name}", "trainer.compile=aot_eager", "model.depth=1")
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the model, and the probes' attention
     assert not torch._dynamo.utils.counters["graph_break"]
     eager = train(tmp_path / "eager", f"attention={name}", "model.depth=1")
     assert losses(compiled) == pytest.approx(losses(eager), abs=1e-5)
