@@ -29,16 +29,11 @@ lint: $(VENV)/.installed-dev
 soak: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow $(ARGS)
 
-# With the Python that is on PATH if there is no .venv: a cluster's own torch will do, without Hydra or W&B.
-GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
+# With the Python that is on PATH if there is no .venv: a cluster's own torch will do, with nothing else.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
 gpu:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device.")'
-	$(GPU_PYTHON) -m pytest -m gpu tests/attention/test_triton.py tests/attention/test_variants.py
-	$(GPU_PYTHON) scripts/benchmark.py attention --json
-	@if $(GPU_PYTHON) -c 'import hydra, lightning, timm, wandb' 2>/dev/null; then \
-		$(GPU_PYTHON) -m pytest -m gpu tests/training && $(GPU_PYTHON) scripts/benchmark.py train --json; \
-	else echo 'Left out the training tests and benchmark: they need `pip install ".[dev]"`.'; fi
+	@$(GPU_PYTHON) scripts/first_gpu.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

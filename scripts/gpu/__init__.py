@@ -1,0 +1,1 @@
+"""The steps of `make gpu`, and what runs them."""

@@ -1,0 +1,115 @@
+"""`make gpu`, rehearsed on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+NOT_WITH_TORCH = "numpy scipy PIL yaml rich psutil pydantic timm torchvision lightning hydra wandb pytest".split()
+
+MISBEHAVING = """
+import json, os, subprocess, sys, time
+from functools import partial
+from pathlib import Path
+from gpu.steps import Row, Step, run_steps
+
+def misbehave(how, folder):
+    yield Row(how, "pass", "before")
+    if how == "raise":
+        raise ValueError("a | b")
+    if how == "crash":
+        os.abort()
+    if how == "hang":
+        with open(folder / "children", "a") as file:
+            print(subprocess.Popen(["sleep", "600"]).pid, file=file)
+    if how == "hang" or (how == "slow at first" and not (folder / "cache").exists()):
+        (folder / ("cache" if how != "hang" else "hung")).touch()
+        time.sleep(600)
+
+if __name__ == "__main__":
+    names = ["slow at first", "hang", "raise", "crash", "fine"]
+    steps = [Step(how, partial(misbehave, how, Path(sys.argv[1]))) for how in names]
+    results = run_steps(steps, 2, time.monotonic() + 6)
+    print(json.dumps({r.step: ([row.status for row in r.rows], r.log) for r in results}))
+"""
+
+
+def python(*arguments, path=(), **environment):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))} | environment
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def rehearse(folder, *arguments, **options):
+    """The exit code, the table, and each row's status."""
+    done = python(SCRIPTS / "first_gpu.py", "--cpu", "--out", folder / "gpu.json", *arguments, **options)
+    assert (folder / "gpu.json").exists(), done.stderr
+    steps = json.loads((folder / "gpu.json").read_text())["steps"]
+    return done.returncode, done.stdout, {row["name"]: row["status"] for step in steps for row in step["rows"]}
+
+
+def test_it_goes_on_after_an_error_a_crash_and_a_hang(tmp_path):
+    (tmp_path / "misbehaving.py").write_text(MISBEHAVING)
+    done = python(tmp_path / "misbehaving.py", tmp_path, path=[SCRIPTS])
+    results = json.loads(done.stdout)
+    assert {name: statuses for name, (statuses, _) in results.items()} == {
+        "raise": ["pass", "FAIL"],
+        "crash": ["pass", "CRASH"],
+        "hang": ["pass", "TIMEOUT"],
+        "slow at first": ["pass"],
+        "fine": ["pass"],
+    }
+    assert "in misbehave" in results["crash"][1]
+    for child in map(int, (tmp_path / "children").read_text().split()):
+        assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_each_kind_of_step_with_torch_alone(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH}))")
+    only = ["check", "probes", "bf16 padded", "tiles forward", "compiled on 2 ranks", "test_triton"]
+    code, table, statuses = rehearse(
+        tmp_path, "--backends", "masked_safe", "--only", *only, path=[tmp_path], VITMASK_KERNEL="portable"
+    )
+    assert statuses == {
+        "check masked_safe": "pass",
+        "probes masked_safe": "pass",
+        "speed bf16 padded 17": "pass",
+        "tiles forward 17": "skipped",
+        "train masked_safe compiled on 2 ranks": "pass",
+        "vitmask train compiled on 2 ranks": "skipped",
+        "tests attention/test_triton.py": "skipped",
+    }, table
+    assert code == 0
+    assert "OK: 4 pass, 3 skipped" in table
+    assert all(f"| {name} " in table for name in statuses)
+
+
+@pytest.mark.slow
+def test_the_whole_flow(tmp_path):
+    from vitmask.attention.registry import BUILT_IN
+
+    code, table, statuses = rehearse(tmp_path, "--minutes", "30")
+    assert code == 0, table
+    for backend in BUILT_IN.keys() - {"control"}:
+        assert {statuses[f"{kind} {backend}"] for kind in ("check", "probes", "train")} <= {"pass", "warn"}
+    assert [status for name, status in statuses.items() if name.startswith("vitmask train")] == ["pass"] * 4
+    assert sum(name.startswith("speed") for name in statuses) == 9
+
+
+@pytest.mark.slow
+def test_a_run_that_is_out_of_time_fails_and_still_reports(tmp_path):
+    code, table, statuses = rehearse(tmp_path, "--minutes", "0.001")
+    assert code == 1
+    assert table.lstrip().startswith("NOT OK")
+    assert set(statuses.values()) == {"TIMEOUT"}
+
+
+@pytest.mark.slow
+def test_without_a_gpu_it_says_so(tmp_path):
+    done = python(SCRIPTS / "first_gpu.py", "--out", tmp_path / "gpu.json", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert "sees no CUDA device" in done.stderr
