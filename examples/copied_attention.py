@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import VisionTransformer, vit_b_16
 
-from vitmask.numerics.diff import diff_models
+from vitmask import diff_models
 
 FAULTS = {
     "default_init": "the projections keep nn.Linear's initialisation",

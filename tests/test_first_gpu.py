@@ -10,7 +10,21 @@ import psutil
 import pytest
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-NOT_WITH_TORCH = "numpy scipy PIL yaml rich psutil pydantic timm torchvision lightning hydra wandb pytest".split()
+NOT_WITH_TORCH = [
+    "numpy",
+    "scipy",
+    "PIL",
+    "yaml",
+    "rich",
+    "psutil",
+    "pydantic",
+    "timm",
+    "torchvision",
+    "lightning",
+    "hydra",
+    "wandb",
+    "pytest",
+]
 
 MISBEHAVING = """
 import json, os, subprocess, sys, time
@@ -49,7 +63,11 @@ def rehearse(folder, *arguments, **options):
     done = python(SCRIPTS / "first_gpu.py", "--cpu", "--out", folder / "gpu.json", *arguments, **options)
     assert (folder / "gpu.json").exists(), done.stderr
     steps = json.loads((folder / "gpu.json").read_text())["steps"]
-    return done.returncode, done.stdout, {row["name"]: row["status"] for step in steps for row in step["rows"]}
+    return (
+        done.returncode,
+        done.stdout,
+        {row["name"]: row["status"] for step in steps for row in step["rows"]},
+    )
 
 
 def test_it_goes_on_after_an_error_a_crash_and_a_hang(tmp_path):
@@ -69,7 +87,9 @@ def test_it_goes_on_after_an_error_a_crash_and_a_hang(tmp_path):
 
 
 def test_each_kind_of_step_with_torch_alone(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH}))")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH}))"
+    )
     only = ["check", "probes", "bf16 padded", "tiles forward", "compiled on 2 ranks", "test_triton"]
     code, table, statuses = rehearse(
         tmp_path, "--backends", "masked_safe", "--only", *only, path=[tmp_path], VITMASK_KERNEL="portable"

@@ -47,7 +47,9 @@ def vitmask_train(name: str, *, compiled: bool = False, ranks: int = 1) -> Itera
         record = json.loads((run / "run.json").read_text())
         metrics = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         losses = [row["train/loss"] for row in metrics if "train/loss" in row]
-    detail = f"{record['status']} with precision {record['precision']}, loss {losses[0]:.3f} to {losses[-1]:.3f}"
+    detail = (
+        f"{record['status']} with precision {record['precision']}, loss {losses[0]:.3f} to {losses[-1]:.3f}"
+    )
     figures = {"losses": losses, "devices": record["devices"]}
     yield Row(name, "pass" if record["status"] == "finished" else "FAIL", detail, figures)
 

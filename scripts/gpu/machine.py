@@ -2,19 +2,20 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from benchmarks.measuring import DEVICE, describe_machine
 
-from vitmask.distributed.cores import usable_cores
-
 ROOT = Path(__file__).parents[2]
 ON_GPU = DEVICE.type == "cuda"
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 _MAX_JOBS = 12
 _BYTES_PER_JOB = 4 * 2**30
 
@@ -26,7 +27,7 @@ def half_precision() -> str:
 
 def affordable_jobs() -> int:
     by_memory = torch.cuda.get_device_properties(0).total_memory // _BYTES_PER_JOB if ON_GPU else _MAX_JOBS
-    return max(1, min(_MAX_JOBS, usable_cores(), by_memory))
+    return max(1, min(_MAX_JOBS, _CORES, by_memory))
 
 
 def not_installed(*modules: str) -> list[str]:
@@ -49,7 +50,7 @@ def describe() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     commit = _first_line("git", "-C", str(ROOT), "describe", "--always", "--dirty")
-    return found | {"Python": platform.python_version(), "cores": str(usable_cores()), "vitmask": commit}
+    return found | {"Python": platform.python_version(), "cores": str(_CORES), "vitmask": commit}
 
 
 def _first_line(*command: str) -> str:

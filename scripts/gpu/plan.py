@@ -3,11 +3,10 @@
 from functools import partial
 from typing import NamedTuple
 
-from vitmask.attention.backends.masked_safe.triton.tiling import KERNELS
-
 from gpu import installed, numerics, speed, training
 from gpu.machine import DTYPES
 from gpu.steps import Step
+from vitmask.attention.backends.masked_safe.triton.tiling import KERNELS
 
 _COMPILES_MUCH = 6  # the weight of such a step
 _WAYS = {"": (False, 1), " compiled": (True, 1), " on 2 ranks": (False, 2), " compiled on 2 ranks": (True, 2)}

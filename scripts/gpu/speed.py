@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from benchmarks.attention import HEADS, WIDTH, inputs
 from benchmarks.measuring import DEVICE, Timing, Work, in_turns
 from torch import Tensor
-from vitmask.attention.backends.masked_safe.triton.tiling import CANDIDATES, Tiles, tiles_for, using_tiles
 
 from gpu.machine import DTYPES, ON_GPU, half_precision
 from gpu.steps import Row, in_brief
 from vitmask.attention import Backend, masked_safe, sdpa
+from vitmask.attention.backends.masked_safe.triton.tiling import CANDIDATES, Tiles, tiles_for, using_tiles
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_behind
 
@@ -62,7 +61,9 @@ def against_fused(dtype: str, mask: str, timed: bool = True) -> Iterator[Row]:
 def tile_sizes(kernel: str, tokens: int, timed: bool = True) -> Iterator[Row]:
     """Forward and backward together, with this one kernel's tiles changed."""
     # A larger batch, or the host's time would hide the kernel's.
-    query, key, value = (x.detach().repeat(4, 1, 1, 1).requires_grad_() for x in _call(tokens, half_precision(), "plain")[:3])
+    query, key, value = (
+        x.detach().repeat(4, 1, 1, 1).requires_grad_() for x in _call(tokens, half_precision(), "plain")[:3]
+    )
     call, name = Call(query, key, value), f"tiles {kernel} {tokens}"
     work, default = _work(masked_safe, call), tiles_for(kernel, query.dtype, WIDTH)
     expected, in_use = work(), kernel_behind(masked_safe(query, key, value), call)

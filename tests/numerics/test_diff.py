@@ -26,10 +26,9 @@ from tests.numerics.twins import (
     timm_vit,
     vit,
 )
-from vitmask import swap_attention
+from vitmask import diff_models, swap_attention
 from vitmask.attention import masked_safe, reference, variants
 from vitmask.errors import VitmaskError
-from vitmask.numerics.diff import diff_models
 from vitmask.numerics.diff.matching import matchings
 from vitmask.numerics.diff.parameters import parameter_differences
 

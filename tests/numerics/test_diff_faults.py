@@ -10,9 +10,8 @@ from torch import nn
 
 from examples.copied_attention import FAULTS, with_copied_attention
 from tests.numerics.twins import IMAGES, Applying, block, forward_of, timm_vit, vit
-from vitmask import swap_attention
+from vitmask import diff_models, swap_attention
 from vitmask.attention import masked_safe
-from vitmask.numerics.diff import diff_models
 
 FIRST, LAST = (f"encoder.layers.encoder_layer_{index}" for index in (0, 1))
 

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention.backends.masked_safe.dispatch import quiet_kernel_choice
 from vitmask.numerics.diff.tensors import map_tensors
-from vitmask.numerics.precision import isolated
+from vitmask.numerics.precision import isolated, reseed
 
 
 @contextmanager
@@ -66,6 +67,7 @@ def laboratory(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(isolated(device))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(quiet_kernel_choice())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it takes seconds
@@ -74,10 +76,7 @@ def laboratory(device: torch.device) -> Iterator[None]:
 
 
 def seed_all(device: torch.device, seed: int) -> None:
-    """Seed what `laboratory` restores. `torch.manual_seed` would reach the other GPUs too."""
+    """Seed all that `laboratory` restores."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
+    reseed(device, seed)

@@ -78,7 +78,7 @@ def mixing_difference(passes: Passes) -> tuple[Difference | None, bool]:
     axes = [axis for axis in range(2 if images.ndim == 3 else min(images.ndim, 1)) if images.shape[axis] > 1]
     axis = next((axis for axis in axes if not mixing(passes.stock, pair.stock_inputs, axis, *options)), None)
     if axis is None or not (culprit := mixing(passes.mine, pair.inputs, axis, *options)):
-        return None, bool(axes) and axis is None
+        return None, bool(axes) and axis is None and images.ndim == 4
     finding = (
         f"In eval mode, the images of a batch influence each other in {place(culprit.name)}: when one "
         "changes, so does what it computes for the others."

@@ -12,6 +12,7 @@ from vitmask.numerics.diff.borrowing import borrowed, converted
 from vitmask.numerics.diff.report import DiffError, described
 from vitmask.numerics.diff.tensors import map_tensors, tensors_in
 from vitmask.numerics.diff.trace import Inputs, Trace, unwrapped
+from vitmask.numerics.precision import has_float64
 
 _ENOUGH_VALUES = 2 * 3 * 224 * 224
 
@@ -52,7 +53,7 @@ def widest_dtype(
             inputs = map_tensors(lambda tensor: converted(tensor, device, dtype), images)
             return Trace(model, arguments_for(model, inputs), training=False).error
 
-    for dtype in [torch.float64] * (device.type != "mps") + [torch.float32, *halves]:
+    for dtype in [torch.float64] * has_float64(device) + [torch.float32, *halves]:
         if not (error := error_in(stock, dtype)):
             if not error_in(mine, dtype):
                 return dtype

@@ -27,8 +27,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int, 
         return changed
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item, done) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_tensors(change, item, done) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(change, item, done) for item in value))
     return value
 
 
@@ -53,7 +53,7 @@ def first_float(value: Any) -> Tensor | None:
 
 def paired_outputs(stock: Any, mine: Any) -> list[tuple[Tensor, Tensor]]:
     """The tensors that both models return: by key where both have keys, and else in order."""
-    stock, mine = _fields(stock), _fields(mine)
+    stock, mine = _attributes(stock), _attributes(mine)
     if isinstance(stock, Mapping) and isinstance(mine, Mapping) and stock.keys() & mine.keys():
         return [pair for key in stock if key in mine for pair in paired_outputs(stock[key], mine[key])]
     theirs, ours = tensors_in(stock), tensors_in(mine)
@@ -63,7 +63,7 @@ def paired_outputs(stock: Any, mine: Any) -> list[tuple[Tensor, Tensor]]:
     return list(zip(theirs, ours, strict=False))
 
 
-def _fields(output: Any) -> Any:
+def _attributes(output: Any) -> Any:
     """The attributes of a dataclass or the like."""
     return output if isinstance(output, Tensor | Mapping | tuple) else getattr(output, "__dict__", output)
 
