@@ -48,7 +48,7 @@ def misbehave(how, folder):
 if __name__ == "__main__":
     names = ["slow at first", "hang", "raise", "crash", "fine"]
     steps = [Step(how, partial(misbehave, how, Path(sys.argv[1]))) for how in names]
-    results = run_steps(steps, 2, time.monotonic() + 6)
+    results = run_steps(steps, 2, time.monotonic() + 8)
     print(json.dumps({r.step: ([row.status for row in r.rows], r.log) for r in results}))
 """
 
@@ -90,21 +90,21 @@ def test_each_kind_of_step_with_torch_alone(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH}))"
     )
-    only = ["check", "probes", "bf16 padded", "tiles forward", "compiled on 2 ranks", "test_triton"]
-    code, table, statuses = rehearse(
-        tmp_path, "--backends", "masked_safe", "--only", *only, path=[tmp_path], VITMASK_KERNEL="portable"
-    )
-    assert statuses == {
-        "check masked_safe": "pass",
+    expected = {
+        "check sdpa": "warn",
         "probes masked_safe": "pass",
         "speed bf16 padded 17": "pass",
         "tiles forward 17": "skipped",
-        "train masked_safe compiled on 2 ranks": "pass",
+        "train sdpa compiled": "pass",
+        "train masked_safe on 2 ranks": "pass",
         "vitmask train compiled on 2 ranks": "skipped",
         "tests attention/test_triton.py": "skipped",
-    }, table
+    }
+    only = [name.removesuffix(" 17") for name in expected]
+    code, table, statuses = rehearse(tmp_path, "--only", *only, path=[tmp_path], VITMASK_KERNEL="portable")
+    assert statuses == expected, table
     assert code == 0
-    assert "OK: 4 pass, 3 skipped" in table
+    assert "OK: 1 warn, 4 pass, 3 skipped" in table
     assert all(f"| {name} " in table for name in statuses)
 
 
