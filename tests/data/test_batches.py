@@ -89,17 +89,6 @@ def test_a_label_is_shared_as_the_pixels_are(split, patching, kind):
     assert len(set(shares)) > 3
 
 
-@pytest.mark.parametrize("patching", PATCHINGS)
-def test_decoding_only_down_to_the_crop_changes_no_pixel(split, patching, monkeypatch):
-    batches, order = (
-        Batches(split, Transform(PREPROCESSING, EVERYTHING, patching), range(3)),
-        Order(24, 96, 0),
-    )
-    partly = batches.for_training(order, 0, range(96))
-    monkeypatch.setattr(Transform, "rows_for_training", lambda self, size, seed: size[0])
-    assert torch.equal(partly.pixels, batches.for_training(order, 0, range(96)).pixels)
-
-
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (100, 90)])
 def test_evaluation_matches_timm(size):
     image = datasets.picture(0, size)

@@ -2,8 +2,6 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from tests.datasets import encoded, picture
@@ -81,22 +79,3 @@ def test_the_pixel_limit_holds_before_decoding(format, monkeypatch):
     monkeypatch.setattr(Image.Image, "convert", None)
     with pytest.raises(UnreadableImageError, match=r"100x100 pixels.*data.max_pixels=9999"):
         decode(content, 9999)
-
-
-@given(st.integers(1, 70), st.sampled_from([0, 1, 2, "grey"]), st.booleans(), st.sampled_from([0, 3]))
-def test_the_top_of_a_jpeg_decodes_as_in_the_whole(rows, subsampling, progressive, restarts):
-    image = Image.fromarray(np.random.default_rng(rows).integers(1, 256, (70, 45, 3), np.uint8))
-    options = {"progressive": progressive, "restart_marker_blocks": restarts, "comment": b"\xff\xc0 decoy"}
-    is_grey = subsampling == "grey"
-    content = encoded(
-        image.convert("L") if is_grey else image, subsampling=0 if is_grey else subsampling, **options
-    )
-    top, whole = decode(content, 10**6, lambda size: rows), decode(content, 10**6)
-    assert top.shape == whole.shape
-    assert np.array_equal(top[:rows], whole[:rows])
-    assert not top[rows + 2 :].any()
-
-
-def test_a_jpeg_that_is_cut_below_the_rows_needed_is_still_unreadable():
-    with pytest.raises(UnreadableImageError, match="truncated"):
-        decode(encoded(picture(0, (200, 200)))[:-900], 10**6, lambda size: 8)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from vitmask.data.pipeline.edits import Edits
 from vitmask.data.pipeline.mixing import Blend, Mix, partner_of
 from vitmask.data.pipeline.order import Order, derive_seed
 from vitmask.data.pipeline.transforms import Transform
-from vitmask.data.sources.dataset import RowsNeeded, Split, UnreadableImageError
+from vitmask.data.sources.dataset import Split, UnreadableImageError
 
 FILLER = -1  # the label of a place in a batch that holds no image
 _REPLACEMENT_TRIES = 64
@@ -71,12 +70,9 @@ class Batches:
             mix=mix, coordinates=batch.coordinates[: len(slots)], valid=batch.valid[: len(slots)]
         )
 
-    def _read(
-        self, index: int, seed: int, unreadable: dict[str, str], rows: RowsNeeded | None = None
-    ) -> tuple[np.ndarray, int]:
+    def _read(self, index: int, seed: int, unreadable: dict[str, str]) -> tuple[np.ndarray, int]:
         try:
-            pixels = self.split.pixels(index, seed, rows) if rows else self.split.pixels(index, seed)
-            return pixels, self.outputs[self.split.labels[index]]
+            return self.split.pixels(index, seed), self.outputs[self.split.labels[index]]
         except UnreadableImageError as error:
             unreadable[self.split.name(index)] = str(error)
             return _filler()
@@ -84,12 +80,11 @@ class Batches:
     def _read_or_replace(
         self, index: int, seed: int, run_seed: int, unreadable: dict[str, str]
     ) -> tuple[np.ndarray, int]:
-        rows = partial(self.transform.rows_for_training, seed=seed)
-        image, label = self._read(index, seed, unreadable, rows)
+        image, label = self._read(index, seed, unreadable)
         if label == FILLER:
             rng, count = random.Random(derive_seed(run_seed, "replace", index)), len(self.split.labels)
             for substitute in rng.sample(range(count), min(count, _REPLACEMENT_TRIES)):
-                image, label = self._read(substitute, seed, unreadable, rows)
+                image, label = self._read(substitute, seed, unreadable)
                 if label != FILLER:
                     break
         return image, label

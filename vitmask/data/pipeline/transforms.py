@@ -153,11 +153,6 @@ class Transform:
                 image[box] = noise
         return image, edits
 
-    def rows_for_training(self, size: Size, seed: int) -> int:
-        """How far down an image of that size `crop` looks, with a generator of that seed."""
-        area = self.augment.min_crop_area
-        return size[0] if area is None else self._random_crop(random.Random(seed), size, area)[0].stop
-
     def _random_crop(self, rng: random.Random, size: Size, min_area: float) -> Box:
         shape = size[1] / size[0] if self.patching else 1.0
         ratios = _CROP_RATIOS[0] * shape, _CROP_RATIOS[1] * shape

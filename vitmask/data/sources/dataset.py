@@ -1,14 +1,12 @@
 """What the rest of vitmask knows about a data set, whatever its form on disk."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from vitmask.errors import DataError
-
-RowsNeeded = Callable[[tuple[int, int]], int]  # from an image's height and width, how far down it is used
 
 
 class UnreadableImageError(DataError):
@@ -30,10 +28,10 @@ class Split(Protocol):
     def name(self, index: int) -> str:
         """The image's path, relative to the data set's root."""
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
         """(H, W, 3) uint8, or float32 if the data set is `prepared`. Raises UnreadableImageError.
 
-        `seed` decides what a data set that augments by itself draws. What lies below `rows` may be black.
+        `seed` decides what a data set that augments by itself draws.
         """
 
     def fingerprint(self) -> str:

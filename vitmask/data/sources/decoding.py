@@ -10,11 +10,9 @@ import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
-from vitmask.data.sources.dataset import RowsNeeded, UnreadableImageError
+from vitmask.data.sources.dataset import UnreadableImageError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
-_END_OF_IMAGE = b"\xff\xd9"
-_CHROMA_MARGIN = 2  # rows: colour is interpolated from the next row of half-size chroma
 _EXTENSION = re.compile(r"jpe?g|jpe|jfif|png|webp|avif|bmp|gif|tiff?|p[pg]m|jp2")
 
 
@@ -31,19 +29,15 @@ def holds_image(file: IO[bytes]) -> bool:
     return True
 
 
-def decode(content: bytes, max_pixels: int, rows: RowsNeeded | None = None) -> np.ndarray:
-    """(H, W, 3) uint8. The content decides the format, since ImageNet has a PNG named .JPEG.
-
-    What lies below `rows` may be left black.
-    """
+def decode(content: bytes, max_pixels: int) -> np.ndarray:
+    """(H, W, 3) uint8. The content decides the format, since ImageNet has a PNG named .JPEG."""
     # The same pixels as Pillow gives, sooner. Pillow takes whatever this objects to.
     with suppress(ValueError, KeyError):
         if content.startswith(b"\xff\xd8"):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
             _require_within(max_pixels, height, width)
             if colours in ("YCbCr", "Gray"):
-                needed = height if rows is None else rows((height, width))
-                return _decode_jpeg(content, height, width, needed)
+                return simplejpeg.decode_jpeg(content, strict=True)
     try:
         return _decode_with_pillow(content, max_pixels)
     except UnreadableImageError:
@@ -66,28 +60,6 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         raise UnreadableImageError(f"its values, {low:g} to {high:g}, fit neither 8 nor 16 bits")
     scaled = grey // 256 if high > 255 else (grey * (255 if image.mode == "F" and high <= 1 else 1)).round()
     return scaled.astype(np.uint8)[:, :, None].repeat(3, axis=2)
-
-
-def _decode_jpeg(content: bytes, height: int, width: int, needed: int) -> np.ndarray:
-    """A JPEG is coded from the top down, so a lower height in its header makes the decoder stop early."""
-    kept = needed + _CHROMA_MARGIN
-    if kept >= height or not content.endswith(_END_OF_IMAGE) or (at := _height_offset(content)) is None:
-        return simplejpeg.decode_jpeg(content, strict=True)
-    pixels = np.empty((height, width, 3), np.uint8)
-    pixels[kept:] = 0
-    # Strictly, the data that is left over would be an error.
-    simplejpeg.decode_jpeg(content[:at] + kept.to_bytes(2) + content[at + 2 :], buffer=pixels, strict=False)
-    return pixels
-
-
-def _height_offset(content: bytes) -> int | None:
-    """In a baseline or progressive JPEG. Each segment is 0xFF, its kind and its length."""
-    start = 2
-    while (marker := content[start : start + 2]) >= b"\xff\xc0" and marker < b"\xff\xff":
-        if marker <= b"\xff\xc2":
-            return start + 5
-        start += 2 + int.from_bytes(content[start + 2 : start + 4])
-    return None
 
 
 def _decode_with_pillow(content: bytes, max_pixels: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vitmask.data.sources import layouts
 from vitmask.data.sources.classes import IMAGENET_OUTPUTS, are_indices, in_label_order
-from vitmask.data.sources.dataset import Dataset, RowsNeeded, UnreadableImageError, spread
+from vitmask.data.sources.dataset import Dataset, UnreadableImageError, spread
 from vitmask.data.sources.decoding import decode
 from vitmask.data.sources.index import Index
 from vitmask.data.sources.label_files import ANNOTATIONS, DEVKIT, SOLUTION, find_labels
@@ -46,8 +46,8 @@ class FileSplit:
         except OSError as error:
             raise UnreadableImageError(error.strerror) from None
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
-        return decode(self.content(index), self.max_pixels, rows)
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        return decode(self.content(index), self.max_pixels)
 
     def fingerprint(self) -> str:
         """Every name and label, and the bytes of a spread of files: reading them all would take hours."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vitmask.data.sources.dataset import Dataset, RowsNeeded
+from vitmask.data.sources.dataset import Dataset
 
 SAMPLE_FILE = Path(__file__).parents[1] / "fashion_mnist" / "sample.npz"
 CLASSES = [
@@ -34,11 +34,11 @@ class _ArraySplit:
     def name(self, index: int) -> str:
         return f"{self.split}/{index:05d}"
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
         image = self.images[index]
         if self.outlined:
-            ys, xs = (np.flatnonzero(image.max(axis) > _BACKGROUND) for axis in (1, 0))
-            image = image[ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1]
+            rows, columns = (np.flatnonzero(image.max(axis) > _BACKGROUND) for axis in (1, 0))
+            image = image[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         return image[:, :, None].repeat(3, axis=2)
 
     def fingerprint(self) -> str:

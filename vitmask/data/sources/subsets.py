@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vitmask.data.sources.classes import IMAGENET_OUTPUTS, are_indices
-from vitmask.data.sources.dataset import Dataset, RowsNeeded, Split
+from vitmask.data.sources.dataset import Dataset, Split
 from vitmask.errors import DataError
 
 
@@ -20,8 +20,8 @@ class _Subset:
     def name(self, index: int) -> str:
         return self.whole.name(int(self.indices[index]))
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
-        return self.whole.pixels(int(self.indices[index]), seed, rows)
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        return self.whole.pixels(int(self.indices[index]), seed)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.whole.fingerprint().encode() + self.indices.tobytes()).hexdigest()[:16]

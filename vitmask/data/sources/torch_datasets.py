@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset, Subset
 
-from vitmask.data.sources.dataset import Dataset, RowsNeeded, spread
+from vitmask.data.sources.dataset import Dataset, spread
 from vitmask.data.sources.decoding import to_rgb
 from vitmask.errors import DataError
 from vitmask.terminal import progress
@@ -30,7 +30,7 @@ class _TorchSplit:
     def name(self, index: int) -> str:
         return f"{self.split}/{index:05d}"
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
         image, label = _item(self.items, index, seed)
         if label != self.labels[index]:
             raise DataError(
