@@ -201,7 +201,7 @@ def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_pat
     assert (gated["seeds"], gated["outcome"]) == ([1, 2], "better")
     assert gated["top1_difference"]["mean"] == pytest.approx(5.15)
     assert ["gated" in note for note in found["notes"] if "at the edge" in note] == [True]
-    with pytest.raises(RunError, match="They differ in optim.lr"):
+    with pytest.raises(RunError, match=r"They differ in optim\.lr"):
         compare([tmp_path], best_of="optim.rate")
 
 

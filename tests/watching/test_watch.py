@@ -45,7 +45,7 @@ def test_it_probes_a_stock_model_and_changes_no_bit(autocast, tmp_path):
     assert site["kernel"] == "math"  # torch's choice with dropout; without, it would be flash_cpu
     assert [row["step"] for row in rows(tmp_path, "train/loss")] == list(range(1, 53))
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    assert answers(tmp_path)["Net"]["images_per_second"] > 0
+    assert answers(tmp_path)[tmp_path.name]["images_per_second"] > 0
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -104,6 +104,22 @@ def test_the_answers_for_a_loop_of_ones_own(tmp_path):
     assert all("diff_models" in found[name]["summary"] for name in ("batch_first", "other weights"))
 
 
+def test_what_differs_around_the_attention_is_not_called_rounding(tmp_path):
+    for name, options in {
+        "stock": {},
+        "batch_first": {"batch_first": False},
+        "longer": {},
+        "dropout": {"dropout": 0.9},
+    }.items():
+        model = Net(**options)
+        nn.init.zeros_(model.head.weight), nn.init.zeros_(model.head.bias)
+        fit(model, watch(model, tmp_path / f"{name}-0"), range(1, 9 if name == "longer" else 6))
+    found = answers(tmp_path)
+    assert found["batch_first"]["answer"] == "bug"  # although the head starts at zero
+    assert "number of steps" in found["longer"]["summary"]
+    assert "first losses" in found["dropout"]["summary"]
+
+
 def test_a_lost_gradient_is_precision_for_the_baseline_too(tmp_path):
     for name, backend in {"sdpa": None, "masked_safe": masked_safe}.items():
         model = Net(offset=8.0, dropout=0.0)
@@ -120,7 +136,7 @@ def test_a_lost_gradient_is_precision_for_the_baseline_too(tmp_path):
 def test_a_fault_in_half_precision_alone_is_a_bug(tmp_path):
     model = swap_attention(Net(dropout=0.0), functools.partial(faulty.attention, fault="bf16 only"))
     fit(model, watch(model, tmp_path), range(1, 3), torch.bfloat16)
-    assert answers(tmp_path)["Net"]["answer"] == "bug"
+    assert answers(tmp_path)[tmp_path.name]["answer"] == "bug"
 
 
 @pytest.mark.parametrize("stops", [True, False])
@@ -140,7 +156,7 @@ def test_a_nan_is_traced_before_it_reaches_the_weights(stops, tmp_path):
     else:
         fit(model, watch(model, tmp_path, stop_on_nan=False), spoil=spoil)
     assert record(tmp_path)["status"] == ("failed" if stops else "finished")
-    assert answers(tmp_path)["Net"]["answer"] == "non-finite"
+    assert answers(tmp_path)[tmp_path.name]["answer"] == "non-finite"
     if stops:
         write_report(compare([tmp_path]), tmp_path)
         assert "a loop of your own" in (tmp_path / "report.html").read_text()

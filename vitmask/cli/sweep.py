@@ -43,8 +43,8 @@ class SweepWatcher(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         SweepWatcher.latest = Sweep(
             Path(config.hydra.sweep.dir),
-            config.hydra.launcher._target_.endswith(".BasicLauncher"),
-            config.hydra.sweeper._target_.endswith(".BasicSweeper"),
+            config.hydra.launcher["_target_"].endswith(".BasicLauncher"),
+            config.hydra.sweeper["_target_"].endswith(".BasicSweeper"),
             OmegaConf.to_container(config.sweep, resolve=True) if "sweep" in config else {},
         )
         parsed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))

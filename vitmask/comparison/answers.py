@@ -2,7 +2,7 @@
 
 import re
 
-from vitmask.comparison.outcomes import at_chance, learned_nothing, starts_elsewhere
+from vitmask.comparison.outcomes import at_chance, learned_nothing, other_difference
 from vitmask.comparison.statistics import MAX_SEEDS
 from vitmask.comparison.verdicts import Verdict
 
@@ -47,7 +47,8 @@ def summary_of(verdict: Verdict, baseline: Verdict | None) -> str:
 
 def _luck(verdict: Verdict, baseline: Verdict | None, effect: str) -> str:
     if baseline is None or verdict.top1 is None:
-        return _sentence(f"it is softmax attention within rounding, and {effect}", "there is nothing to fix")
+        remedy = "to see a gap, finish both it and the baseline on one seed"
+        return _sentence(f"it is softmax attention within rounding, and {effect}", remedy)
     if not baseline.numerics.is_softmax:
         other = {"bug": "has a bug", "precision": "loses precision", "baseline": "is a variant"}
         why = other.get(answer_of(baseline), "is not known to be")
@@ -55,10 +56,14 @@ def _luck(verdict: Verdict, baseline: Verdict | None, effect: str) -> str:
         return _sentence(finding, "there is nothing to fix in this one")
     if verdict.runs[0].tuning != baseline.runs[0].tuning:
         return _sentence(f"it is the same computation, and {effect}", "the gap is luck or that setting")
-    if starts_elsewhere(verdict.pairs):
-        finding = f"its attention is the same computation, and {effect}, but from other weights or batches"
-        return _sentence(finding, "run diff_models on the two models to rule out the rest")
+    if besides := other_difference(verdict.pairs):
+        finding = f"its attention is the same computation, and {effect}, but {besides}"
+        return _sentence(finding, "compare the two loops, and run diff_models on the models")
     remedy = "that is amplified rounding, so there is nothing to fix"
+    if verdict.runs[0].is_watched:
+        remedy = "if the two loops are the same, that is amplified rounding"
+    elif verdict.runs[0].has_attention_dropout:
+        remedy = "that is rounding, or another draw of dropout, so there is nothing to fix"
     if verdict.top1.difference.mean == 0:
         remedy = "there is nothing to fix"
     elif verdict.outcome in ("better", "worse"):
@@ -71,6 +76,8 @@ def _next_for_variant(verdict: Verdict) -> str:
         return "train the baseline on the same seeds"
     if verdict.outcome == "inconclusive":
         needed = verdict.top1.seeds_needed
+        if len(verdict.pairs) == 1:
+            return "one seed cannot tell that from luck, so train three"
         if needed is None or needed == MAX_SEEDS:
             return "that may be luck, and it would take a steadier recipe to tell"
         how = f"about {needed} seeds" if verdict.runs[0].is_watched else f"sweep.max_seeds={needed}"

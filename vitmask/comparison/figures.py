@@ -139,7 +139,9 @@ def _speed(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
     for verdict in verdicts:
         point: Any = verdict.speed("images_per_second"), verdict.final("val/top1")
         colour = colours[verdict.backend]
-        axes.errorbar(*point, yerr=verdict.deviation("val/top1"), fmt="o", color=colour, capsize=3)
+        axes.errorbar(
+            point[0], point[1], yerr=verdict.deviation("val/top1"), fmt="o", color=colour, capsize=3
+        )
         axes.annotate(_short(verdict.backend), point, (6, 4), textcoords="offset points", color=colour)
     axes.set(xlabel="images per second")
     axes.margins(0.12)

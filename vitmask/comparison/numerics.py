@@ -23,7 +23,7 @@ _YARDSTICK = {
     "reference": " It is a variant, judged against its reference.",
     "itself": " It is a variant with no reference, judged against itself: the formula itself is unchecked.",
 }
-_SAME_OUTPUT = {"32": 1e-2}  # how far two right models may be apart at their start; 0.1 in half precision
+_SAME_OUTPUT = {"32": 2e-3}  # how far two right models may be apart at their start; 0.1 in half precision
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class _Reading(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        name = self.values.get("dtype", self.run.record["precision"])
+        name = self.values.get("dtype") or self.run.record["precision"]
         return DTYPE_NAMES.get(name, name)
 
     def error(self, prefix: str = "") -> str:
         """Such as `its key gradient is off by 3.1%`."""
-        part = self.values[f"{prefix}worst"]
+        part = "output" if self.values.get(f"{prefix}output_is_off") else self.values[f"{prefix}worst"]
         size = self.values[f"{prefix}{'output' if part == 'output' else 'gradient'}_error"]
         return f"its {part} is off by {percent(size)}"
 
@@ -181,9 +181,7 @@ def _beyond_budget(readings: list[_Reading]) -> Numerics | None:
         right = "It is right in float32" if values["float32_budget_used"] <= 1 else "Its formula is right"
     loses = f"in {worst.dtype} its {values['worst']} is off by {times(used)} what rounding allows"
     explanation = f"{right}, but {loses}, with scores up to {values['max_score']:,.0f}.{_YARDSTICK[against]}"
-    finding = (
-        f"the formula is right, but in {worst.dtype} {worst.error()}, {times(used)} what rounding allows"
-    )
+    finding = f"the formula is right, but in {worst.dtype} {worst.error()}, which is more than rounding needs"
     remedy = "compute its scores and softmax in float32" + (", as masked_safe does" * (against == "softmax"))
     if worst.dtype == "float32":
         remedy = "it computes in TF32 or half precision, so turn that off if you need float32"

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
+
 from vitmask.comparison.grouping import Group
 from vitmask.comparison.numerics import Numerics
 from vitmask.comparison.runs import Run
@@ -17,8 +19,15 @@ from vitmask.comparison.statistics import (
     judge_outcome,
     pooled_spread,
 )
+from vitmask.settings.keys import flatten
 
 _CHANCE_DEVIATIONS = 3  # of counting right guesses, within which a score is still chance
+_EARLY_STEPS = 5  # training has not amplified rounding yet
+_WATCHED_FACTS = {
+    "steps": "number of steps differs",
+    "optimizer": "optimiser differs",
+    "start.fingerprint": "first weights or batch differ",
+}
 
 
 @dataclass(frozen=True)
@@ -77,18 +86,27 @@ def exchangeable(group: Group, numerics: Mapping[str, Numerics]) -> list[str]:
 
     def is_alike(backend: str) -> bool:
         run = group.runs[backend][0]
-        if run.tuning != first.tuning or starts_elsewhere(group.pairs(backend)):
+        if run.tuning != first.tuning or other_difference(group.pairs(backend)):
             return False
         is_control = run.is_control and first.attention["name"] == "sdpa"
-        return is_control or (numerics[backend].is_softmax and numerics[baseline].is_softmax)
+        are_softmax = numerics[backend].is_softmax and numerics[baseline].is_softmax
+        return is_control or (are_softmax and not run.has_attention_dropout)  # each kernel draws its own
 
     return [backend for backend in group.runs if backend == baseline or is_alike(backend)]
 
 
-def starts_elsewhere(pairs: list[tuple[Run, Run]]) -> bool:
-    """Whether watched runs that share a seed began with other weights or another batch."""
-    starts = ([run.record.get("start", {}).get("fingerprint") for run in pair] for pair in pairs)
-    return any(ours != theirs for ours, theirs in starts)
+def other_difference(pairs: list[tuple[Run, Run]]) -> str | None:
+    """What sets watched runs apart besides their attention. The trainer's runs are grouped by all of it."""
+    for ours, theirs in pairs if pairs and pairs[0][0].is_watched else ():
+        for key, what in _WATCHED_FACTS.items():
+            if flatten(ours.record).get(key) != flatten(theirs.record).get(key):
+                return f"its {what}"
+        steps = np.intersect1d(ours.steps, theirs.steps)
+        steps = steps[steps <= _EARLY_STEPS]
+        tolerance = 1e-3 if ours.record["precision"] == theirs.record["precision"] == "32" else 2e-2
+        if not np.allclose(ours.losses_at(steps), theirs.losses_at(steps), rtol=tolerance):
+            return "its first losses differ by more than rounding"
+    return None
 
 
 def learned_nothing(pairs: list[tuple[Run, Run]]) -> bool:

@@ -78,13 +78,17 @@ class Run:
         return bool(self.record.get("non_finite"))
 
     @property
+    def has_attention_dropout(self) -> bool:
+        return any(site.get("dropout_p") for row in self.probes[:1] for site in row["sites"].values())
+
+    @property
     def finished(self) -> bool:
         return self.record["status"] == "finished" and self.has("val/top1")
 
     @property
     def last_step(self) -> int:
         if self.record["status"] == "finished":
-            return self.record.get("last_step", self.record["steps"])
+            return self.record.get("last_step") or self.record["steps"]
         return int(self.steps[-1]) if len(self.steps) else 0
 
     @property

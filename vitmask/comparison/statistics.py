@@ -100,7 +100,9 @@ def judge_outcome(
         spread = Spread(deviation, degrees * (total - 1) // max(seeds - 1, 1))
         return _half_width(spread, total, error_rate_at(its_look) / comparisons) < room
 
-    return Outcome("inconclusive", found, next(filter(settles, range(seeds + 1, MAX_SEEDS)), MAX_SEEDS))
+    return Outcome(
+        "inconclusive", found, next(filter(settles, range(max(seeds + 1, 3), MAX_SEEDS)), MAX_SEEDS)
+    )
 
 
 def _spread(differences: Sequence[float], least: float, pooled: Spread | None) -> Spread:

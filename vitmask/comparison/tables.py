@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vitmask.comparison.answers import answer_of, summary_of
-from vitmask.comparison.statistics import ERROR_RATE, Difference
+from vitmask.comparison.statistics import ERROR_RATE, MAX_SEEDS, Difference
 from vitmask.comparison.verdicts import Comparison, Verdict
 from vitmask.terminal import console, printable, say
 
@@ -78,9 +78,13 @@ def print_verdicts(comparison: Comparison) -> None:
     for verdict in comparison.verdicts:
         if verdict.outcome == "inconclusive" and verdict.top1 and not verdict.can_settle:
             paragraph(f"{verdict.name}: {comparison.explain_outcome(verdict)}")
-    if needed := [v.top1.seeds_needed for v in comparison.verdicts if v.top1 and v.top1.seeds_needed]:
+    still_open = [verdict for verdict in comparison.verdicts if verdict.can_settle]
+    if any(len(verdict.pairs) == 1 for verdict in still_open):
+        paragraph("One seed is enough for an answer. An outcome takes three or more.")
+    elif needed := [verdict.top1.seeds_needed or 0 for verdict in still_open if verdict.top1]:
         how = "" if comparison.verdicts[0].runs[0].is_watched else " sweep.max_seeds adds them."
-        paragraph(f"To settle every outcome would take about {max(needed):,} seeds in all.{how}")
+        about = "over" if max(needed) == MAX_SEEDS else "about"
+        paragraph(f"To settle every outcome would take {about} {max(needed):,} seeds in all.{how}")
     paragraph(method(comparison))
     for note in comparison.notes:
         paragraph(note, "yellow")

@@ -86,7 +86,7 @@ def _intercepting_sdpa(model: nn.Module, observer: Observer) -> Iterator[None]:
     mode = _SdpaMode(observer)
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            enter = module.register_forward_pre_hook(lambda *_, name=name: mode.running.append(name))  # type: ignore[misc]
+            enter = module.register_forward_pre_hook(lambda *_, name=name: mode.running.append(name))
             leave = module.register_forward_hook(mode.leave, always_call=True)
             stack.enter_context(enter)
             stack.enter_context(leave)

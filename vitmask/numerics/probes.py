@@ -99,6 +99,7 @@ def _measure(captured: Captured, compiler: str | None) -> Measurement:
             "max_score": softmax.scores.abs().max().item(),
             "entropy": None if weights is None else mean_entropy(weights, live).mean().item(),
             "dtype": str(call.value.dtype).removeprefix("torch."),
+            "dropout_p": dropout_p,
             "tokens": call.key.shape[-2],
             "kernel": _kernel(trained, on(device, call._replace(dropout_p=rate))),
             "upstream": "random" if real is None else "real",
@@ -129,6 +130,7 @@ def _judge(
         "gradient_error": max(gradient.error for gradient in gradients),
         "budget_used": used,
         "worst": worst(deviations).subject,
+        "output_is_off": output.budget_used > 1,
         "finite": math.isfinite(used),
     }
     if 1 < used < math.inf and (not backend.variant or backend.reference is not None):
@@ -144,7 +146,12 @@ def _gradient_figures(oracle: Oracle | VariantOracle, results: Results, device: 
     if error < LOST or oracle.call.value.dtype not in HALF:
         return {"gradient_bias": bias}
     name, its_error = better_backend(oracle, device) or (None, None)
-    lost = {"lost": subject_of(part), "lost_error": error, "better": name, "better_error": its_error}
+    lost: Measurement = {
+        "lost": subject_of(part),
+        "lost_error": error,
+        "better": name,
+        "better_error": its_error,
+    }
     return {"gradient_bias": bias, **lost}
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,13 +56,21 @@ class Replay:
 
     def start(self) -> dict[str, Any]:
         """A fingerprint of the weights and the inputs that ignores their names, and some of the output."""
-        with self._in_eval(), torch.no_grad(), autocast_to(self._device, self.dtype):
+        features: list[Tensor] = []
+        with ExitStack() as stack, self._in_eval(), torch.no_grad(), autocast_to(self._device, self.dtype):
+            for layer in (module for module in self.model.modules() if isinstance(module, nn.Linear)):
+                stack.enter_context(
+                    layer.register_forward_pre_hook(lambda _, given: features.extend(given[:1]))
+                )
             logits = logits_in(self._forward())
+        # A head that starts at zero gives the same output whatever lies below it.
+        is_blank = logits is None or bool((logits == logits.flatten()[0]).all())
+        shown = (features[-1] if features else None) if is_blank else logits
         tensors = [*self.model.parameters(), *tensors_in(self.inputs)]
         energy = sum(tensor.detach().cpu().double().square().sum().item() for tensor in tensors)
         return {
             "fingerprint": hashlib.sha256(f"{energy:.11e}".encode()).hexdigest()[:16],
-            "output": None if logits is None else logits.flatten()[:_OUTPUTS_KEPT].tolist(),
+            "output": None if shown is None else shown.flatten()[:_OUTPUTS_KEPT].tolist(),
             "classes": logits.shape[1] if logits is not None and logits.ndim == 2 else None,
         }
 

@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -50,7 +51,7 @@ def watch(
         model: Any module that calls torch's SDPA, or that `swap_attention` has changed. It may be wrapped in
             DDP or compiled.
         directory: Where the run is written.
-        name: The backend's name in reports; by default the model's class.
+        name: The backend's name in reports; by default the directory's, less a final `-SEED`.
         seed: Runs are paired by it. It only names the seed that your loop uses.
         config: Your settings, such as `{"lr": 1e-3}`. Runs are compared only where these agree.
         probe_every: Steps between probes. By default a hundredth of the steps so far, and at least 50.
@@ -62,7 +63,8 @@ def watch(
     if probe_every is not None and probe_every < 1:
         raise ConfigError(f"probe_every={probe_every} is not a number of steps. Give 1 or more.")
     inner = unwrapped(model)
-    record = new_record(inner, str(name or type(inner).__name__), _whole(seed, "seed"), config or {})
+    name = name or re.sub(rf"[-_](seed)?{seed}$", "", Path(directory).absolute().name)
+    record = new_record(inner, str(name), _whole(seed, "seed"), config or {})
     return WatchedRun(model, RunDirectory(Path(directory)), record, probe_every, stop_on_nan, resume)
 
 
@@ -154,6 +156,9 @@ class WatchedRun:
     def _on_optimizer_step(self, optimizer: Optimizer, *hook: Any) -> None:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if any(id(parameter) in held for parameter in self.model.parameters()):
+            if "optimizer" not in self.record:
+                settings = {key: optimizer.defaults.get(key) for key in ("lr", "weight_decay")}
+                self.record["optimizer"] = f"{type(optimizer).__name__} {settings}"
             # A gradient scaler tells a fused optimiser to skip an overflow, and calls no other at one.
             self.before_optimizer_step(may_overflow=hasattr(optimizer, "found_inf"))
 

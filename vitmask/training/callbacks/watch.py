@@ -34,7 +34,8 @@ class Watch(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
-        self.run = watch(pl_module, self.directory, **{"resume": self._step > 0} | self.options)
+        options: dict[str, Any] = {"resume": self._step > 0} | self.options
+        self.run = watch(pl_module, self.directory, **options)
         self.run.step = self._step
         # `training_step` may call the module itself, or the network that it holds.
         by_size = sorted(pl_module.children(), key=lambda child: -sum(p.numel() for p in child.parameters()))
