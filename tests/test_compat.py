@@ -96,6 +96,10 @@ def test_tensors_in():
     assert [len(t) for t in numerics.tensors_in((torch.ones(1), {"a": [None, torch.ones(2)]}))] == [1, 2]
 
 
+def test_map_tensors():
+    assert numerics.map_tensors(len, (torch.ones(1), {"a": [None, torch.ones(2)]})) == (1, {"a": [None, 2]})
+
+
 def test_stop_workers():
     before = multiprocessing.active_children()
     batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))

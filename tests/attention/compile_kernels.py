@@ -13,6 +13,7 @@ from contextlib import redirect_stdout
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
 
 from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.triton import launch
@@ -29,10 +30,9 @@ class AbsentGpu:
         return 0
 
 
-def compile_only(kernel, grid, tiles, *arguments):
+def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **options):
     with redirect_stdout(io.StringIO()) as ptxas:
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "grid": grid}
-        compiled = kernel.warmup(*arguments, tiles.own, tiles.step, **options)
+        compiled = run(kernel, *arguments, warmup=True, **options)
     if not ptxas.getvalue():  # it was compiled for the forward pass
         return
     ptx = compiled.asm["ptx"]
@@ -73,7 +73,7 @@ def call_of(dtype, width, tokens, *options):
 
 os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
 triton.runtime.driver.set_active(AbsentGpu())
-launch._launch = compile_only
+JITFunction.run = compile_only
 for variant in sys.argv[2:]:
     call = call_of(*variant.split(":"))
     output, stats = launch.forward(call)

@@ -15,7 +15,7 @@ class Matrices(NamedTuple):
 class Mask(NamedTuple):
     """The mask, and what survey.py finds in it."""
 
-    entries: Matrices  # bytes if it is boolean
+    entries: Matrices  # 0 and 1 if it is boolean
     columns: int
     survey: Matrices
     key_segment: int  # log2 of the keys that one bit of a query's reach stands for

@@ -103,10 +103,10 @@ def _add_queries(
     columns, key, value, upstream, stats, deltas = block
     live = is_live(call, head, rows, QUERIES, EDGE)
     query = load_rows(call.query, head, rows, live, call.WIDTH)
-    up = load_rows(upstream, head, rows, live, call.VALUE_WIDTH)
     softmax = softmax_of(call, head, stats, rows, EDGE)
-    delta = load_numbers(deltas, rows, call.queries, EDGE)
     weights = weights_of(dot(key, tl.trans(query)), softmax, call, head, rows, columns, KEYS, EDGE)
+    up = load_rows(upstream, head, rows, live, call.VALUE_WIDTH)
+    delta = load_numbers(deltas, rows, call.queries, EDGE)
     grad_scores, kept = grad_scores_of(
         weights, dot(value, tl.trans(up)), delta, call, head, rows, columns, KEYS
     )

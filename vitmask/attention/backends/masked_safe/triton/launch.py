@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
@@ -110,12 +109,15 @@ def _attention(call: KernelCall, key_step: int, query_step: int) -> Attention:
 def _mask(mask: Tensor, length: int, key_segment: int, query_segment: int) -> Mask:
     batch, heads, rows, columns = mask.shape
     is_bias = mask.is_floating_point()
-    if rows > 1 and columns > 1 and columns % 16:  # only aligned rows load as vectors, and ahead of their use
-        mask = F.pad(mask, (0, -columns % 16))
-    entries = mask.contiguous() if is_bias else mask.contiguous().view(torch.uint8)
+    entries = mask if is_bias else mask.view(torch.uint8)
+    if rows > 1 and columns > 1 and (columns % 16 or not is_bias):
+        # To be loaded ahead, as vectors, rows must be aligned, and entries wider than a byte.
+        dtype = mask.dtype if is_bias else torch.int16
+        entries = mask.new_zeros((batch, heads, rows, columns + -columns % 16), dtype=dtype)
+        entries[..., :columns] = mask
     survey = mask.new_empty((batch, heads, 4, length + -length % 16), dtype=torch.int32)
     return Mask(
-        _matrices(entries), mask.shape[3], _matrices(survey), key_segment, query_segment,
+        _matrices(entries.contiguous()), entries.shape[3], _matrices(survey), key_segment, query_segment,
         _constant(rows > 1), _constant(columns > 1), _constant(is_bias),
         _constant(torch.finfo(mask.dtype).min if is_bias else 0),
     )  # fmt: skip
@@ -162,4 +164,5 @@ def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any) -> None:
-    kernel[grid](*arguments, tiles.own, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages)
+    own, step, warps, stages, registers = tiles
+    kernel[grid](*arguments, own, step, num_warps=warps, num_stages=stages, maxnreg=registers)

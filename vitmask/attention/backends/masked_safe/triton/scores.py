@@ -34,11 +34,13 @@ def mask_of(
     queries, keys = along(rows, QUERIES, DOWN), along(columns, KEYS, DOWN)
     allowed, bias = in_view(call, queries, keys, EDGE), 0.0
     if call.mask is not None:
-        if call.mask.HAS_ROWS:
+        if call.mask.HAS_ROWS and call.mask.HAS_COLUMNS:
             unmasked, bias = read_mask(call, head, queries, keys)
         else:  # its survey says it all, in words that are wide enough to be loaded ahead
-            unmasked = along(is_live(call, head, columns, KEYS, EDGE or DOWN == KEYS), KEYS, DOWN)
-            bias = along(largest_bias(call, head, columns, KEYS, EDGE or DOWN == KEYS), KEYS, DOWN)
+            SIDE: tl.constexpr = QUERIES if call.mask.HAS_ROWS else KEYS
+            positions = rows if SIDE == QUERIES else columns
+            unmasked = along(is_live(call, head, positions, SIDE, EDGE or SIDE == DOWN), SIDE, DOWN)
+            bias = along(largest_bias(call, head, positions, SIDE, EDGE or SIDE == DOWN), SIDE, DOWN)
         allowed &= unmasked
     return allowed, bias
 

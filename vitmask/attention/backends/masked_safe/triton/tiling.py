@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     step: int  # the positions of the other side that it takes at a time
     warps: int
     stages: int  # how many steps are loaded at once
+    registers: int = 255  # for each thread. Left to itself, ptxas spills a few to fit one more program.
 
 
 KERNELS = ("forward", "query_gradient", "key_gradient")
