@@ -20,11 +20,14 @@ from vitmask.attention.backends.masked_safe.triton import launch
 
 
 class AbsentGpu:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return 0
+        return "absent"  # Triton keeps its kernels by device
 
     def get_current_stream(self, device):
         return 0
@@ -71,10 +74,11 @@ def call_of(dtype, width, tokens, *options):
     return KernelCall(query, key, value, mask, seeds, rate, "causal" in options, width**-0.5, is_learned)
 
 
-os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
-triton.runtime.driver.set_active(AbsentGpu())
-JITFunction.run = compile_only
-for variant in sys.argv[2:]:
-    call = call_of(*variant.split(":"))
-    output, stats = launch.forward(call)
-    launch.backward(call, output, output, stats)
+if __name__ == "__main__":
+    os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
+    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    JITFunction.run = compile_only
+    for variant in sys.argv[2:]:
+        call = call_of(*variant.split(":"))
+        output, stats = launch.forward(call)
+        launch.backward(call, output, output, stats)

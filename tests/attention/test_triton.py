@@ -17,7 +17,10 @@ from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for, using_tiles
 from vitmask.errors import AttentionError
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+from tests.attention.compile_kernels import AbsentGpu, call_of  # noqa: E402
+from vitmask.attention.backends.masked_safe.triton import launch, launcher  # noqa: E402
+
 HERE = Path(__file__).parent
 SMALLEST_SHARED_MEMORY = 99 * 1024  # that of sm_86 and sm_89
 
@@ -57,8 +60,8 @@ VARIANTS = {  # dtype:width:tokens:options
         )
     ],
     "widths": [
-        "bfloat16:16:65:learned-keys",
-        "bfloat16:32:49:query-mask",
+        "bfloat16:32:65:learned-keys",
+        "bfloat16:48:49:query-mask",
         "bfloat16:72:256",
         "bfloat16:128:1024:window",
     ],
@@ -87,7 +90,7 @@ def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
     kernels = compiled(architecture, variants, tmp_path)
     assert [kernel["variant"] for kernel in kernels if kernel["kernel"] == "key_gradient_kernel"] == variants
     for kernel in kernels:
-        dtype, width, _, *options = kernel["variant"].split(":")
+        dtype, width, *_ = kernel["variant"].split(":")
         assert not kernel["spilled_bytes"], kernel
         assert not kernel["ptxas_notes"], kernel  # such as C7514, that it serialises the matrix products
         assert not kernel["atomics"], kernel  # they would not repeat their bits
@@ -99,10 +102,9 @@ def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
         assert kernel["wgmma"] if takes_wgmma else kernel["mma"] + kernel["wgmma"], kernel
         assert kernel["tf32"] == (dtype == "float32"), kernel
         # float32 tiles that serve two products are loaded ahead into registers.
-        assert kernel["copies_ahead"] or (dtype, kernel["kernel"]) == ("float32", "key_gradient_kernel"), (
-            kernel
-        )
-        assert not kernel["narrow_accesses"] or "query-mask" in options, kernel
+        in_registers = dtype == "float32" and kernel["kernel"] == "key_gradient_kernel"
+        assert kernel["copies_ahead"] or in_registers, kernel
+        assert not kernel["narrow_accesses"], kernel
 
 
 @pytest.mark.slow
@@ -139,6 +141,58 @@ def test_the_masks_that_timm_makes_reach_the_triton_kernel(monkeypatch):
     with FakeTensorMode():
         choices = [dispatch.choose(KernelCall(*map(on_a_gpu, call)), run_trial=False) for call in calls]
     assert choices == [("triton", None)] * 5
+
+
+def test_a_remembered_kernel_is_the_one_that_triton_would_choose(monkeypatch):
+    launches = []
+
+    class Compiled:
+        """Stands for a kernel on a GPU, with the key under which Triton compiled it."""
+
+        function = packed_metadata = None
+
+        def __init__(self, kernel, key, *_):
+            self.key = kernel.__name__, key
+
+        def launch_metadata(self, *_):
+            return None
+
+        def run(self, *_):
+            launches.append(("found", self.key))
+
+        def __getitem__(self, grid):
+            return lambda *_: launches.append(("remembered", self.key))
+
+    def keys_of(call):
+        launches.clear()
+        output, stats = launch.forward(call)
+        launch.backward(call, output, output, stats)
+        return [key for _, key in launches]
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(90))
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda *arguments: Compiled(*arguments))
+    plain = call_of("float16", 16, 32)
+    calls = [
+        *(
+            call_of("float16", 16, 32, option)
+            for option in ("", "causal", "dropout", "padding", "window", "learned")
+        ),
+        call_of("float16", 16, 33),
+        call_of("bfloat16", 16, 32),
+        plain._replace(
+            key=torch.empty(plain.key.untyped_storage().size())
+            .half()
+            .as_strided(plain.key.shape, plain.key.stride(), 1)
+        ),
+        plain._replace(value=plain.value.contiguous()[..., :8]),
+    ]
+    try:
+        first = list(map(keys_of, calls))
+        assert list(map(keys_of, calls)) == first
+        assert {how for how, _ in launches} == {"remembered"}
+        assert len(set(map(tuple, first))) == len(calls)
+    finally:
+        launcher._launcher.cache_clear()
 
 
 def test_tiles_are_set_for_a_block_and_checked():

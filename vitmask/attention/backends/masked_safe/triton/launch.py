@@ -17,8 +17,9 @@ from vitmask.attention.backends.masked_safe.triton.arguments import Attention, D
 from vitmask.attention.backends.masked_safe.triton.backward import key_gradient_kernel, query_gradient_kernel
 from vitmask.attention.backends.masked_safe.triton.bias_gradient import bias_gradient_kernel
 from vitmask.attention.backends.masked_safe.triton.forward import forward_kernel
+from vitmask.attention.backends.masked_safe.triton.launcher import Grid, Launcher, launcher_for
 from vitmask.attention.backends.masked_safe.triton.survey import survey_kernel
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, chosen, tiles_for
 
 _MAX_WIDTH = 128
 _MAX_OFFSET = 2**31 - 1  # one head's rows are addressed with 32 bits
@@ -47,9 +48,10 @@ def forward(call: KernelCall) -> tuple[Tensor, Tensor]:
     output = empty_result(call.query, call.value.shape[3])
     stats = output.new_empty((*output.shape[:3], 2), dtype=torch.float32)
     tiles = _tiles("forward", call)
+    launch = _launcher(call)
     with _on_device_of(output):
-        attention = _attention(call, tiles.step, tiles.step)
-        _launch(forward_kernel, _blocks(output, tiles), tiles, attention, _matrices(output), stats)
+        attention = _attention(launch, call, tiles.step, tiles.step)
+        launch(forward_kernel, _blocks(output, tiles), tiles, attention, _matrices(output), stats)
     return output, stats
 
 
@@ -57,22 +59,24 @@ def backward(call: KernelCall, upstream: Tensor, output: Tensor, row_stats: Tens
     grad_query, grad_key, grad_value = map(empty_result, call[:3])
     deltas = row_stats.new_empty(row_stats.shape[:3])
     of_queries, of_keys = _tiles("query_gradient", call), _tiles("key_gradient", call)
+    launch = _launcher(call, upstream, output, row_stats)
     with _on_device_of(output):
-        shared = (
-            _attention(call, of_queries.step, of_keys.step),
-            _readable(upstream),
-            row_stats.contiguous(),
-            deltas,
-        )
-        results = _readable(output), _matrices(grad_query)
-        _launch(query_gradient_kernel, _blocks(grad_query, of_queries), of_queries, *shared, *results)
-        results = _matrices(grad_key), _matrices(grad_value)
-        _launch(key_gradient_kernel, _blocks(grad_key, of_keys), of_keys, *shared, *results)
-        grad_mask = _bias_gradient(call, *shared) if call.mask_needs_grad else None
+        attention = _attention(launch, call, of_queries.step, of_keys.step)
+        shared = attention, _readable(upstream), row_stats.contiguous(), deltas
+        own = _readable(output), _matrices(grad_query)
+        launch(query_gradient_kernel, _blocks(grad_query, of_queries), of_queries, *shared, *own)
+        own = _matrices(grad_key), _matrices(grad_value)
+        launch(key_gradient_kernel, _blocks(grad_key, of_keys), of_keys, *shared, *own)
+        grad_mask = _bias_gradient(launch, call, *shared) if call.mask_needs_grad else None
     return grad_query, grad_key, grad_value, grad_mask
 
 
-def _bias_gradient(call: KernelCall, *arguments: Any) -> Tensor:
+def _launcher(call: KernelCall, *others: Tensor) -> Launcher:
+    options = call.query.get_device(), call.dropout_p, call.is_causal, *chosen.items()
+    return launcher_for((call.query, call.key, call.value, call.mask, call.seeds, *others), options)
+
+
+def _bias_gradient(launch: Launcher, call: KernelCall, *arguments: Any) -> Tensor:
     assert call.mask is not None
     tiles, (batch, heads, queries, _) = _tiles("bias_gradient", call), call.query.shape
     counts = batch, heads, math.ceil(queries / tiles.own), math.ceil(call.key.shape[2] / tiles.step)
@@ -80,19 +84,17 @@ def _bias_gradient(call: KernelCall, *arguments: Any) -> Tensor:
     shared = tuple(count // own for count, own in zip(counts, owned, strict=True))
     parts = min(math.prod(shared), math.ceil(_BIAS_PROGRAMS / math.prod(owned)))
     sums = call.mask.new_empty((parts, *call.mask.shape), dtype=torch.float32)
-    _launch(bias_gradient_kernel, (math.prod(owned), parts), tiles, *arguments, sums, owned, shared)
+    launch(bias_gradient_kernel, (math.prod(owned), parts, 1), tiles, *arguments, sums, owned, shared)
     return sums.sum(0) if parts > 1 else sums[0]
 
 
-def _attention(call: KernelCall, key_step: int, query_step: int) -> Attention:
+def _attention(launch: Launcher, call: KernelCall, key_step: int, query_step: int) -> Attention:
     """The kernels' view of the call, with its mask surveyed for steps of these sizes."""
     (_, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
-    drop = None
+    drop = mask = None
     if call.seeds is not None:
-        drop = Dropout(
-            call.seeds.contiguous(), dropout.threshold(call.dropout_p), dropout.rescale(call.dropout_p)
-        )
-    mask = None
+        rate = call.dropout_p
+        drop = Dropout(call.seeds.contiguous(), dropout.threshold(rate), dropout.rescale(rate))
     if call.mask is not None:
         mask = _mask(call.mask, max(queries, keys), _segment(keys, key_step), _segment(queries, query_step))
     attention = Attention(
@@ -101,8 +103,8 @@ def _attention(call: KernelCall, key_step: int, query_step: int) -> Attention:
     )  # fmt: skip
     if call.mask is not None:
         mask_batch, mask_heads = call.mask.shape[:2]
-        grid = mask_batch * mask_heads * math.ceil(max(queries, keys) / _SURVEY_TILES.own), 2
-        _launch(survey_kernel, grid, _SURVEY_TILES, attention._replace(heads=mask_heads))
+        grid = mask_batch * mask_heads * math.ceil(max(queries, keys) / _SURVEY_TILES.own), 2, 1
+        launch(survey_kernel, grid, _SURVEY_TILES, attention._replace(heads=mask_heads))
     return attention
 
 
@@ -154,15 +156,10 @@ def _tiles(kernel: str, call: KernelCall) -> Tiles:
     return tiles_for(kernel, call.query.dtype, max(call.query.shape[3], call.value.shape[3]))
 
 
-def _blocks(result: Tensor, tiles: Tiles) -> tuple[int]:
+def _blocks(result: Tensor, tiles: Tiles) -> Grid:
     batch, heads, length, _ = result.shape
-    return (batch * heads * math.ceil(length / tiles.own),)
+    return batch * heads * math.ceil(length / tiles.own), 1, 1
 
 
 def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(tensor.get_device()) if tensor.is_cuda else nullcontext()
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any) -> None:
-    own, step, warps, stages, registers = tiles
-    kernel[grid](*arguments, own, step, num_warps=warps, num_stages=stages, maxnreg=registers)

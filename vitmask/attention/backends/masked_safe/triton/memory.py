@@ -50,7 +50,7 @@ def load_rows(
     matrices: tl.tuple, head: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr,
     FROM: tl.constexpr = 0, UP_TO: tl.constexpr = 128,
 ) -> tl.tensor:  # fmt: skip
-    columns = FROM + tl.arange(0, padded(min(WIDTH, UP_TO) - FROM))[None, :]
+    columns = FROM + tl.arange(0, padded((WIDTH if WIDTH < UP_TO else UP_TO) - FROM))[None, :]
     addresses = _addresses(matrices, head, rows, columns, WIDTH)
     return tl.load(addresses, live[:, None] & (columns < WIDTH), other=0.0)
 

@@ -42,11 +42,11 @@ _FLOAT32 = {
     "key_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 16, 8, 3)),
     "bias_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 32, 4, 3)),
 }
-_chosen: dict[str, Tiles] = {}  # for all threads, since autograd runs a GPU's backward pass in its own
+chosen: dict[str, Tiles] = {}  # for all threads, since autograd runs a GPU's backward pass in its own
 
 
 def tiles_for(kernel: str, dtype: torch.dtype, width: int) -> Tiles:
-    return _chosen.get(kernel) or (_FLOAT32 if dtype == torch.float32 else _HALF)[kernel][width > 64]
+    return chosen.get(kernel) or (_FLOAT32 if dtype == torch.float32 else _HALF)[kernel][width > 64]
 
 
 @contextmanager
@@ -57,10 +57,10 @@ def using_tiles(**tiles: Tiles) -> Iterator[None]:
             raise AttentionError(f"There is no Triton kernel {kernel!r}. Choose from {', '.join(_HALF)}.")
         if any(size < 16 or size.bit_count() != 1 for size in (sizes.own, sizes.step)):
             raise AttentionError(f"{sizes} is not valid: `own` and `step` are powers of two, from 16 up.")
-    before = dict(_chosen)
-    _chosen.update(tiles)
+    before = dict(chosen)
+    chosen.update(tiles)
     try:
         yield
     finally:
-        _chosen.clear()
-        _chosen.update(before)
+        chosen.clear()
+        chosen.update(before)
