@@ -121,6 +121,7 @@ IN_ONE_BLOCK = {
     "detached residual": (rewrite("", residuals(first=torch.detach)), "gradient", "", "detached"),
     "backward": (put("mlp.2", Applying(Doubling.apply)), "gradient", ".mlp.2", "2 times"),
     "no graph": (put("mlp.2", Applying(torch.detach)), "gradient", ".mlp.2", "detached"),
+    "no_grad": (rewrite("mlp", torch.no_grad()(nn.Sequential.forward)), "gradient", ".mlp", "no_grad"),
     "nan": (put("mlp.2", Applying(torch.sqrt)), "output", ".mlp.2", "NaN"),
     "raises": (put("mlp.2", Applying(lambda x: x.view(7, -1))), "error", ".mlp.2", ""),
     "backward raises": (put("mlp.1", Applying(overwritten_sigmoid)), "error", ".mlp.1", ""),

@@ -87,12 +87,14 @@ def first_wrong_gradient(passes: Passes, tolerance: float, wrong_weights: set[in
     for event in reversed(passes.mine.events):
         if not passes.is_comparable(call := event.call):
             continue
-        if event.is_return and is_wrong(event):
+        has_wrong_weights = not wrong_weights.isdisjoint(map(id, call.module.parameters()))
+        if not event.is_return:
+            if has_wrong_weights or is_wrong(event):
+                return Culprit(call, call.input)
+        elif has_wrong_weights and call.output and call.output.node is None:  # it ran under no_grad
+            return Culprit(call, None)
+        elif is_wrong(event):
             return Culprit(call.parent or call, call.output)
-        if not event.is_return and (
-            is_wrong(event) or wrong_weights & set(map(id, call.module.parameters()))
-        ):
-            return Culprit(call, call.input)
     return Culprit(passes.mine.root, None)
 
 
