@@ -8,6 +8,8 @@ import pytest
 
 from tests.commands import QUICK, ROOT, record, rows, train
 from vitmask.cli.main import main
+from vitmask.comparison.answers import answer_of
+from vitmask.comparison.verdicts import compare
 from vitmask.settings import Settings
 from vitmask.settings.keys import flatten
 
@@ -33,6 +35,12 @@ def test_each_problem_shows_the_failure_and_the_answer(number):
 def test_python_snippets_run(page, result):
     exec("\n".join(blocks((DOCS / page).read_text(), "python")), names := {})
     assert result in names
+
+
+def test_a_loop_of_ones_own_gets_its_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks((DOCS / "own-loop.md").read_text(), "python")), {})
+    assert [answer_of(verdict) for verdict in compare([tmp_path / "runs"]).verdicts] == ["baseline", "luck"]
 
 
 def test_the_tutorial_leads_from_a_class_to_a_verdict(tmp_path, monkeypatch):

@@ -103,6 +103,11 @@ def test_a_fault_in_one_arithmetic_alone_fails(fault, row, cause):
     assert cause in report[row].detail
 
 
+def test_so_does_a_variants():
+    report = check(functools.partial(coarse.wrong_in_half, fault="scale ignored"), variant=True, site=NARROW)
+    assert "something else in torch.bfloat16" in report["bfloat16"].detail
+
+
 def test_a_cast_that_autocast_undoes_is_a_warning():
     report = check(coarse.undone_by_autocast, site=NARROW)
     assert (report["bfloat16"].grade, report["bfloat16 autocast"].grade) == ("pass", "warn")

@@ -89,10 +89,8 @@ def test_stock_weights_load_into_some_sites_and_the_fresh_parameters_are_named(t
     stock = train(tmp_path / "stock")
     run = train(tmp_path / "run", f"model.weights={stock}", "attention=sinks", "attention.sites=[-1]")
     assert "start fresh (blocks.1.attn.attention_backend.sinks)" in capfd.readouterr().out
-    assert record(run)["attention"]["kernel_by_site"] == {
-        "blocks.0.attn": "flash_cpu",
-        "blocks.1.attn": "python",
-    }
+    kernels = record(run)["attention"]["kernel_by_site"]
+    assert kernels == {"blocks.0.attn": "flash_cpu", "blocks.1.attn": "cpu_fma"}
     later = ["train", f"from_run={stock}", "attention=gated", "trainer.max_steps=6", "optim.ema_decay=0.9"]
     assert main([*later, f"hydra.run.dir={tmp_path / 'later'}"]) == 0
     steps = [state["step"].item() for state in checkpoint(tmp_path / "later")["optimizer"]["state"].values()]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy, wrong_softmax_axis
 from vitmask.numerics.capture import Captured, Loss, capture_calls
-from vitmask.numerics.checks import formula
 from vitmask.numerics.checks.cases import Cases
+from vitmask.numerics.checks.formula import dropout as check_dropout
 from vitmask.numerics.checks.report import Grade
 from vitmask.numerics.differentiate import Results, random_upstream, run_seeded, subject_of
 from vitmask.numerics.finite_differences import wrong_gradient
@@ -50,7 +51,7 @@ def probe(
     """
     with unnoticed(next(model.parameters()).device):
         return {
-            site: _measure(_first_images(captured), compiler)
+            site: _Site(_first_images(captured)).measure(compiler)
             for site, captured in capture_calls(model, forward, dtype, loss).items()
             if all(
                 tensor.isfinite().all() for tensor in captured.call[:3]
@@ -58,101 +59,111 @@ def probe(
         }
 
 
-def _measure(captured: Captured, compiler: str | None) -> Measurement:
-    device = captured.call.query.device
-    backend = Subject.of(captured.backend, device, autocast=captured.autocast)
-    call = _as_leaves(on(judging_device(device), captured.call))
-    call, dropout_p = call._replace(dropout_p=0.0), call.dropout_p
-    # What a fully masked row returns is a convention, not an error. A NaN there still counts.
-    live = visible(call).any(-1, keepdim=True)
-    noise = random_upstream(call) * live
-    real = _normalised(captured.upstream, noise, live)
-    trained, rate = _as_in_training(backend, call, dropout_p)
+class _Site:
+    """One site's backend and call, made ready to be measured."""
 
-    def runner(subject: Adapter) -> Callable[[Call, Tensor], Results]:
-        def run(call: Call, upstream: Tensor) -> Results:
-            results = run_seeded(subject, call._replace(dropout_p=rate), upstream)
-            return results | {"output": results["output"] * live}
+    def __init__(self, captured: Captured) -> None:
+        self.device = captured.call.query.device
+        self.backend = Subject.of(captured.backend, self.device, autocast=captured.autocast)
+        self.dropout_p = captured.call.dropout_p
+        self.call = _as_leaves(on(judging_device(self.device), captured.call))._replace(dropout_p=0.0)
+        # What a fully masked row returns is a convention, not an error. A NaN there still counts.
+        self.live = visible(self.call).any(-1, keepdim=True)
+        self.noise = random_upstream(self.call) * self.live
+        self.real = _normalised(captured.upstream, self.noise, self.live)
+        self.trained, self.rate = _as_in_training(self.backend, self.call, self.dropout_p)
 
-        return run
+    def measure(self, compiler: str | None) -> Measurement:
+        # The arithmetic: all as it is in training.
+        subject, upstream = self.trained.compiled_by(compiler), self.noise if self.real is None else self.real
+        results = self._run(subject, self.call, upstream)
+        oracle = oracle_for(self.backend, self.call, upstream)
+        found = self._judge(subject, oracle, results)
+        with without_tf32():
+            # The formula: in true float32, with a gradient that reaches every token.
+            formula: Measurement = {}
+            with suppress(Exception):  # a kernel for half precision only; the verdict says so
+                subject, wide = _in_float32(self.trained), self.call.to(torch.float32)
+                in_float32 = self._run(subject, wide, self.noise)
+                formula = self._judge(subject, oracle_for(self.backend, wide, self.noise), in_float32)
+            softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
+            weights = self._weights(softmax, formula or found, runs_in_float32=bool(formula))
+            return {
+                **self._description(),
+                "max_score": softmax.scores.abs().max().item(),
+                "entropy": None if weights is None else mean_entropy(weights, self.live).mean().item(),
+                **found,
+                **(self._gradient_figures(oracle, results) if found["finite"] else {}),
+                **{f"float32_{name}": value for name, value in formula.items()},
+                **(self._faults(weights, rounds=bool(formula.get("is_rounding"))) if found["finite"] else {}),
+            }
 
-    # The formula: in true float32, with a gradient that reaches every token.
-    in_float32, wide = _in_float32(trained), call.to(torch.float32)
-    with without_tf32():
-        oracle, full = oracle_for(backend, wide, noise), {}
-        with suppress(Exception):  # a kernel for half precision only; the verdict says that it is missing
-            full = _judge(backend, runner(in_float32), oracle, runner(in_float32)(wide, noise))
-    # The arithmetic: all as it is in training.
-    upstream, run = noise if real is None else real, runner(trained.compiled_by(compiler))
-    results = run(call, upstream)
-    with without_tf32():
-        real_oracle = oracle_for(backend, call, upstream)
-    found = _judge(backend, run, real_oracle, results, noise)
+    def _run(self, subject: Adapter, call: Call, upstream: Tensor) -> Results:
+        results = run_seeded(subject, call._replace(dropout_p=self.rate), upstream)
+        return results | {"output": results["output"] * self.live}
 
-    softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
-    with without_tf32():
-        if not backend.variant and float((full or found)["budget_used"] or 0) <= 1:
-            weights: Tensor | None = softmax.weights
-        else:
-            weights = attention_weights(*((_in_float32(backend), wide) if full else (backend, call)))
-        measurement: Measurement = {
-            "max_score": softmax.scores.abs().max().item(),
-            "entropy": None if weights is None else mean_entropy(weights, live).mean().item(),
-            "dtype": str(call.value.dtype).removeprefix("torch."),
-            "dropout_p": dropout_p,
-            "tokens": call.key.shape[-2],
-            "kernel": _kernel(trained, on(device, call._replace(dropout_p=rate))),
-            "upstream": "random" if real is None else "real",
-            **found,
-            **(_gradient_figures(real_oracle, results, device) if found["finite"] else {}),
-            **{f"float32_{name}": value for name, value in full.items()},
+    def _judge(self, subject: Adapter, oracle: Oracle | VariantOracle, results: Results) -> Measurement:
+        call, backend = oracle.call, self.backend
+        output, *gradients = deviations = oracle.judge(results, call.value.dtype)
+        used = worst(deviations).budget_used
+        found: Measurement = {
+            "output_error": output.error,
+            "gradient_error": max(gradient.error for gradient in gradients),
+            "budget_used": used,
+            "worst": worst(deviations).subject,
+            "output_is_off": output.budget_used > 1,
+            "finite": math.isfinite(used),
         }
-        if backend.variant:
-            measurement["judged_against"] = "itself" if backend.reference is None else "reference"
-            fault = _backward_fault(backend, call, noise) if found["finite"] else None
-            measurement["fault"] = fault or (wrong_softmax_axis(weights) if not backend.reference else None)
-        elif dropout_p:
-            measurement["fault"] = _dropout_fault(trained, call, rounds=bool(full.get("is_rounding")))
-    return measurement
+        if 1 < used < math.inf and (not backend.variant or backend.reference is not None):
+            run = partial(self._run, subject)
+            if oracle.upstream is not self.noise:  # a real one may reach a single token: too few to judge by
+                oracle, results = oracle_for(backend, call, self.noise), run(call, self.noise)
+                deviations = oracle.judge(results, call.value.dtype)
+            found["is_rounding"] = is_rounding(backend, run, oracle, results, deviations)
+        return found
 
+    def _weights(self, softmax: Oracle, found: Measurement, *, runs_in_float32: bool) -> Tensor | None:
+        if not self.backend.variant and float(found["budget_used"] or 0) <= 1:
+            return softmax.weights
+        if runs_in_float32:
+            return attention_weights(_in_float32(self.backend), self.call.to(torch.float32))
+        return attention_weights(self.backend, self.call)
 
-def _judge(
-    backend: Adapter,
-    run: Callable[[Call, Tensor], Results],
-    oracle: Oracle | VariantOracle,
-    results: Results,
-    noise: Tensor | None = None,
-) -> Measurement:
-    output, *gradients = deviations = oracle.judge(results, oracle.call.value.dtype)
-    used = worst(deviations).budget_used
-    found: Measurement = {
-        "output_error": output.error,
-        "gradient_error": max(gradient.error for gradient in gradients),
-        "budget_used": used,
-        "worst": worst(deviations).subject,
-        "output_is_off": output.budget_used > 1,
-        "finite": math.isfinite(used),
-    }
-    if 1 < used < math.inf and (not backend.variant or backend.reference is not None):
-        if noise is not None:  # a real gradient may reach a single token, which is too few to judge by
-            oracle, results = oracle_for(backend, oracle.call, noise), run(oracle.call, noise)
-            deviations = oracle.judge(results, oracle.call.value.dtype)
-        found["is_rounding"] = is_rounding(backend, run, oracle, results, deviations)
-    return found
+    def _description(self) -> Measurement:
+        backend, call = self.backend, on(self.device, self.call._replace(dropout_p=self.rate))
+        with torch.enable_grad():
+            call = call._replace(query=call.query.detach().requires_grad_()).cloned()
+            kernel = kernel_name(self.trained, call, self.trained(call))
+        yardstick = {"judged_against": "itself" if backend.reference is None else "reference"}
+        return {
+            "kernel": kernel,
+            "dtype": str(call.value.dtype).removeprefix("torch."),
+            "tokens": call.key.shape[-2],
+            "dropout_p": self.dropout_p,
+            "upstream": "random" if self.real is None else "real",
+            **(yardstick if backend.variant else {}),
+        }
 
+    def _gradient_figures(self, oracle: Oracle | VariantOracle, results: Results) -> Measurement:
+        part, error, bias = largest_gradient_error(results, oracle.truth)
+        if error < LOST or self.call.value.dtype not in HALF:
+            return {"gradient_bias": bias}
+        name, its_error = better_backend(oracle, self.device) or (None, None)
+        lost: Measurement = {"lost": subject_of(part), "lost_error": error}
+        return {"gradient_bias": bias, **lost, "better": name, "better_error": its_error}
 
-def _gradient_figures(oracle: Oracle | VariantOracle, results: Results, device: torch.device) -> Measurement:
-    part, error, bias = largest_gradient_error(results, oracle.truth)
-    if error < LOST or oracle.call.value.dtype not in HALF:
-        return {"gradient_bias": bias}
-    name, its_error = better_backend(oracle, device) or (None, None)
-    lost: Measurement = {
-        "lost": subject_of(part),
-        "lost_error": error,
-        "better": name,
-        "better_error": its_error,
-    }
-    return {"gradient_bias": bias, **lost}
+    def _faults(self, weights: Tensor | None, *, rounds: bool) -> Measurement:
+        """What a comparison with the oracle cannot show."""
+        if self.backend.variant:
+            axis = wrong_softmax_axis(weights) if self.backend.reference is None else None
+            return {"fault": wrong_gradient(*widest_copy(self.backend, self.call), self.noise) or axis}
+        if self.dropout_p:
+            with torch.no_grad(), suppress(Exception):  # it may fit no other shape than the model's
+                reseed(self.device)
+                cases = Cases(self.call.query.device, self.call.value.dtype)
+                grade, detail = check_dropout(self.trained, cases, rounds=rounds)
+                return {"fault": detail if grade == Grade.FAIL else None}
+        return {}
 
 
 def _first_images(captured: Captured) -> Captured:
@@ -195,22 +206,3 @@ def _in_float32(backend: Subject) -> Adapter:
     if copy.module is not None and backend.module is not None:
         copy.module.train(backend.module.training)
     return copy
-
-
-def _kernel(backend: Adapter, call: Call) -> str:
-    with torch.enable_grad():
-        call = call._replace(query=call.query.detach().requires_grad_()).cloned()
-        return kernel_name(backend, call, backend(call))
-
-
-def _backward_fault(backend: Adapter, call: Call, upstream: Tensor) -> str | None:
-    backend, call = widest_copy(backend, call)
-    return wrong_gradient(backend, call, upstream)
-
-
-def _dropout_fault(backend: Subject, call: Call, rounds: bool) -> str | None:
-    with torch.no_grad(), suppress(Exception):  # it may fit no other shape than the model's
-        reseed(backend.device)
-        grade, detail = formula.dropout(backend, Cases(call.query.device, call.value.dtype), rounds=rounds)
-        return detail if grade == Grade.FAIL else None
-    return None

@@ -11,7 +11,7 @@ import torch
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.swap import track_tokens
-from vitmask.data.sources.dataset import Dataset, RowsNeeded, UnreadableImageError
+from vitmask.data.sources.dataset import Dataset, UnreadableImageError
 from vitmask.data.sources.decoding import decode
 from vitmask.distributed.devices import RankAddress, find_hardware
 from vitmask.distributed.ranks import Ranks
@@ -104,7 +104,7 @@ class _Files:
     def name(self, index: int) -> str:
         return self.files[index].name
 
-    def pixels(self, index: int, seed: int = 0, rows: RowsNeeded | None = None) -> np.ndarray:
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
         try:
             return decode(self.files[index].read_bytes(), self.max_pixels)
         except UnreadableImageError as error:

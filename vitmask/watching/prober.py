@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch import nn
 
 from vitmask.failures import Failure
 from vitmask.numerics.probes import TOKENS, Measurement
@@ -19,10 +20,11 @@ _PRECISIONS = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 class Prober:
     """It never raises: a probe must not cost anyone their training."""
 
-    def __init__(self, files: RunDirectory, record: Record, every: int | None) -> None:
+    def __init__(self, model: nn.Module, files: RunDirectory, record: Record, every: int | None) -> None:
         self.files, self.record, self.every = files, record, every
         self._images: int | None = _FIRST_IMAGES  # None for the whole batch
         self._last, self._next = -1, 0
+        self._first_buffers = {buffer: buffer.clone() for buffer in model.buffers()}
 
     def run_if_due(self, step: int, recorder: Recorder, *, is_last: bool) -> None:
         assert recorder.latest is not None
@@ -66,8 +68,9 @@ class Prober:
             self._images = None  # an input that looked like a batch was none
             return self._probe(whole)
         if "start" not in self.record:
-            self.record["start"] = replay.start()
+            self.record["start"] = replay.start(self._first_buffers)
             self.record["data"] = {"classes": self.record["start"].pop("classes")}
+        self._first_buffers = {}
         if self._images and sites:
             self._images = -(-TOKENS // max(int(site["tokens"] or 1) for site in sites.values()))
         return sites

@@ -54,10 +54,16 @@ class Replay:
         with torch.compiler.set_stance("force_eager"):
             return probe(self.model, self._forward, self.dtype, loss=self._loss)
 
-    def start(self) -> dict[str, Any]:
-        """A fingerprint of the weights and the inputs that ignores their names, and some of the output."""
+    def start(self, buffers: dict[Tensor, Tensor]) -> dict[str, Any]:
+        """A fingerprint of the weights and the inputs that ignores their names, and some of the output.
+
+        `buffers` are those from before the first pass, which has moved the statistics of any batch norm.
+        """
         features: list[Tensor] = []
         with ExitStack() as stack, self._in_eval(), torch.no_grad(), autocast_to(self._device, self.dtype):
+            for buffer, before in buffers.items():
+                stack.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = before.to(buffer)
             for layer in (module for module in self.model.modules() if isinstance(module, nn.Linear)):
                 stack.enter_context(
                     layer.register_forward_pre_hook(lambda _, given: features.extend(given[:1]))

@@ -81,7 +81,11 @@ class WatchedRun:
         resume: bool,
     ) -> None:
         self.model, self.files, self.record = model, files, record
-        self.prober, self.stop_on_nan, self.resume = Prober(files, record, probe_every), stop_on_nan, resume
+        self.prober, self.stop_on_nan, self.resume = (
+            Prober(model, files, record, probe_every),
+            stop_on_nan,
+            resume,
+        )
         self.step, (self.rank, self.world) = 0, rank_and_world()
         self.recorder = Recorder(next(model.parameters()).device)
         self._stack = ExitStack()

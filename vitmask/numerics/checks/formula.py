@@ -25,6 +25,7 @@ Check = Callable[[Harness, Cases], Outcome]
 
 # How code says "I do not do that" on purpose. vitmask's own refusals are ValueErrors.
 REFUSALS = (NotImplementedError, AssertionError, ValueError)
+_GROSS = 0.5
 _ROUNDS = (
     "It loses precision: it computes in fewer bits than its inputs have, as TF32 or a cast to half does."
 )
@@ -70,7 +71,6 @@ def agrees(
     An error that coarser rounding explains is a warning. A crash fails, unless the cases are `optional`.
     """
     largest, refused, warning = None, [], None
-    # Whatever sets a function apart from itself in float64 is precision.
     against_itself = backend.variant and backend.reference is None
     for case in cases:
         upstream, dtype = random_upstream(case.call), case.call.value.dtype
@@ -100,13 +100,16 @@ def agrees(
             symptom = (
                 f"{where} is off by {wrong.error:.1e}, {wrong.budget_used:,.1f} times the rounding budget."
             )
+            # Against itself only a gross error is a fault: a kink, as in top-k, makes rounding look like one.
+            is_suspect = not only_warn and (not against_itself or output.error > _GROSS)
             may_round = backend.rounds or dtype in HALF
-            if not (
-                only_warn
-                or against_itself
-                or is_rounding(backend, run, oracle, results, judged, may_round=may_round)
-            ):
-                return Grade.FAIL, f"{explain(oracle, results, wrong) or ''} {symptom}".strip()
+            if is_suspect and not is_rounding(backend, run, oracle, results, judged, may_round=may_round):
+                cause = (
+                    f"It computes something else in {dtype}."
+                    if against_itself
+                    else explain(oracle, results, wrong)
+                )
+                return Grade.FAIL, f"{cause or ''} {symptom}".strip()
             if backend.rounds and dtype not in HALF:  # `output` has said so
                 largest = max(largest or 0, wrong.error)
                 continue

@@ -168,6 +168,8 @@ def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding
                 harness.left_out[name] = f"It needs `{name}` to pass."
             if (first := causes.setdefault(_cause_in(detail), name)) != name:
                 result, detail = Grade.SKIPPED, f"It fails for the same reason as `{first}`."
+        elif result == Grade.WARN and (first := causes.setdefault(detail, name)) != name:
+            detail = f"As in `{first}`."
         findings.append(Finding(name, result, detail))
         return result
 

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from vitmask.data.pipeline.batches import FILLER
 from vitmask.numerics.probes import TOKENS, probe
 from vitmask.runs.logs import Log
 from vitmask.training.datamodule import ImageDataModule
@@ -33,8 +34,10 @@ class Prober:
         if step == self._last_step:
             return
         started, self._last_step = time.perf_counter(), step
-        module = self.module
-        images, labels = self.data.on_device(self.data.training.first_images(step, self.images))
+        module, batch = self.module, self.data.training.first_images(step, self.images)
+        if (batch.labels == FILLER).any():
+            return  # no image could be read, which the next step reports
+        images, labels = self.data.on_device(batch)
         sites = probe(
             module.model,
             lambda: module(images),
