@@ -16,6 +16,8 @@ def main() -> None:
         "attention": "masked_safe against fused SDPA; needs only torch",
         "loader": "images per second on one core, against timm's pipeline",
         "train": "ViT-S/16 steps and whole runs, against bare timm loops",
+        "sweep": "the README's sweep side by side, against its jobs in turn",
+        "watch": "what watch adds to a plain loop",
         "scale": "time and memory at ten times the batch, length and run",
         "index": "the index of a generated tree as large as ImageNet",
     }
@@ -29,6 +31,9 @@ def main() -> None:
             )
     commands.choices["train"].add_argument(
         "--emulated-bf16", action="store_true", help="only the step, at batch 1, for a CPU without bf16"
+    )
+    commands.choices["sweep"].add_argument(
+        "--peer", type=Path, metavar="DIR", help="another checkout to beat"
     )
     options = vars(parser.parse_args())
     work, as_json = options.pop("work"), options.pop("json")

@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-_CHECKOUT = Path(__file__).resolve().parents[2]
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
-def vitmask(*arguments: object) -> float:
+def vitmask(*arguments: object, checkout: Path = CHECKOUT) -> float:
     """The seconds that the command took."""
     env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     command, started = [sys.executable, "-m", "vitmask", *map(str, arguments)], time.perf_counter()
-    result = subprocess.run(command, cwd=_CHECKOUT, env=env, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
     return time.perf_counter() - started

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,8 @@ from vitmask.numerics.precision import autocast_to
 
 Loss = Callable[[Any], Tensor | None]  # from the model's output
 _FLOAT16_LOSS_SCALE = 256.0
+# Where a model that was never swapped calls SDPA. It takes a pass to find out.
+_SDPA_SITES: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 class Captured(NamedTuple):
@@ -51,12 +54,12 @@ def capture_calls(
     with keeping_modes(model), intercepting(model, capture):
         training = {name for name, module in modules.items() if module.training and loss}
         model.eval()
-        if training and not (sites := attention_sites(model)):
+        if training and not attention_sites(model) and model not in _SDPA_SITES:
             with torch.no_grad(), autocast_to(device, dtype):
                 forward()
-            sites = list(calls)
+            _SDPA_SITES[model] = list(calls)
             calls.clear()
-        for name in training and training.intersection(sites):
+        for name in training.intersection(attention_sites(model) or _SDPA_SITES.get(model, ())):
             modules[name].training = True
         with torch.set_grad_enabled(loss is not None), autocast_to(device, dtype):
             output = forward()

@@ -88,6 +88,7 @@ class WatchedRun:
         )
         self.step, (self.rank, self.world) = 0, rank_and_world()
         self.recorder = Recorder(next(model.parameters()).device)
+        self._parameters = list(model.parameters())  # walking the modules at every step would cost 1%
         self._stack = ExitStack()
         self._unread: list[Row] = []  # rows whose tensors may still be on their way
         self._numbered: Pass | None = None  # the pass that `step` belongs to
@@ -137,7 +138,7 @@ class WatchedRun:
             return
         self._checked = self.recorder.latest
         self._number_pass()
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None and not p.grad.is_sparse]
+        gradients = [p.grad for p in self._parameters if p.grad is not None and not p.grad.is_sparse]
         is_finite = may_overflow or not gradients or bool(torch.nn.utils.get_total_norm(gradients).isfinite())
         self._read()
         if not is_finite:
@@ -159,7 +160,7 @@ class WatchedRun:
     @torch.compiler.disable
     def _on_optimizer_step(self, optimizer: Optimizer, *hook: Any) -> None:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if any(id(parameter) in held for parameter in self.model.parameters()):
+        if any(id(parameter) in held for parameter in self._parameters):
             if "optimizer" not in self.record:
                 settings = {key: optimizer.defaults.get(key) for key in ("lr", "weight_decay")}
                 self.record["optimizer"] = f"{type(optimizer).__name__} {settings}"
