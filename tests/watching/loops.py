@@ -66,6 +66,9 @@ def as_rank(rank, folder):
     watched = fit(model, vitmask.watch(model, folder / "good", probe_every=1), steps)
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
 
+    sharded = nn.Sequential(nn.parallel.DistributedDataParallel(Net()))  # rank 0 alone would hang in it
+    fit(sharded, vitmask.watch(sharded, folder / "sharded"), steps)
+
     def spoil(step, patches):
         return patches * torch.nan if step == 12 else patches
 

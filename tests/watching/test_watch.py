@@ -72,6 +72,7 @@ def test_under_ddp_a_nan_on_another_rank_is_traced(tmp_path):
         rank.kill()
     assert [rank.exitcode for rank in ranks] == [0, 0]
     assert list(probes(tmp_path / "good")) == [1, 2, 3]
+    assert "needs other ranks" in record(tmp_path / "sharded")["probe_error"]
     assert record(tmp_path / "bad")["non_finite"] == {"step": 2, "layer": "embed"}
     assert "Rank 1 held the batch" in json.loads((tmp_path / "error0.json").read_text())
 

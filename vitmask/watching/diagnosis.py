@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vitmask.atomic import atomic_write
+from vitmask.failures import Failure
 from vitmask.watching.recorder import Recorder
 from vitmask.watching.replay import Replay
 
@@ -22,7 +23,10 @@ def origin_on_any_rank(recorder: Recorder, folder: Path, rank: int, world: int) 
 
     Ranks tell each other through a file. A collective would hang where only one of them is watched.
     """
-    origin = recorder.latest and Replay.of(recorder.latest, recorder.gradient).locate_non_finite()
+    try:
+        origin = recorder.latest and Replay.of(recorder.latest, recorder.gradient).locate_non_finite()
+    except Exception as error:
+        return None, f"It could not be traced. {Failure.of(error).message}"
     if origin and world > 1:
         origin = origin._replace(explanation=f"Rank {rank} held the batch. {origin.explanation}")
         with suppress(OSError), atomic_write(folder / ORIGIN_FILE) as file:

@@ -33,8 +33,8 @@ class Prober:
         started, record, is_first = time.perf_counter(), self.record, self._last < 0
         unit = self.every or _MIN_INTERVAL
         self._last, self._next = step, step - step % unit + (self.every or max(unit, step // 100))
-        replay = Replay.of(recorder.latest, recorder.gradient)
         try:
+            replay = Replay.of(recorder.latest, recorder.gradient)
             sites = self._probe(replay)
         except Exception as error:
             record["probe_error"] = Failure.of(error).message

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitmask.errors import RunError
 from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.capture import keeping_modes
 from vitmask.numerics.nan_trace import Origin, in_own_loop, locate_non_finite
@@ -32,6 +33,11 @@ class Replay:
     @classmethod
     def of(cls, recorded: Pass, gradient: Tensor | None) -> "Replay":
         model = unwrapped(recorded.module)
+        if _needs_other_ranks(model):
+            raise RunError(
+                "Its forward pass needs other ranks, as under FSDP, so one rank cannot run it again. "
+                "Watch a run of it under DDP or on one device."
+            )
         device = next(model.parameters()).device
         # Lengths and the like may have to stay on the CPU. Images do not, and DDP moves them itself.
         inputs = map_tensors(
@@ -119,3 +125,8 @@ class Replay:
             return None
         gradient = self.gradient.to(logits.device, torch.float32)
         return (logits * (gradient / gradient.abs().max().clamp(min=1e-30))).sum() / max(len(logits), 1)
+
+
+def _needs_other_ranks(model: nn.Module) -> bool:
+    kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
+    return bool(kinds & {"DTensor", "FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel"})

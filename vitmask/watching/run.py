@@ -81,11 +81,8 @@ class WatchedRun:
         resume: bool,
     ) -> None:
         self.model, self.files, self.record = model, files, record
-        self.prober, self.stop_on_nan, self.resume = (
-            Prober(model, files, record, probe_every),
-            stop_on_nan,
-            resume,
-        )
+        self.stop_on_nan, self.resume = stop_on_nan, resume
+        self.prober = Prober(model, files, record, probe_every)
         self.step, (self.rank, self.world) = 0, rank_and_world()
         self.recorder = Recorder(next(model.parameters()).device)
         self._parameters = list(model.parameters())  # walking the modules at every step would cost 1%
@@ -141,7 +138,9 @@ class WatchedRun:
         gradients = [p.grad for p in self._parameters if p.grad is not None and not p.grad.is_sparse]
         is_finite = may_overflow or not gradients or bool(torch.nn.utils.get_total_norm(gradients).isfinite())
         self._read()
-        if not is_finite:
+        if not is_finite and not all(
+            gradient.isfinite().all() for gradient in gradients
+        ):  # or the sum overflowed
             self._diagnose("gradient", self.step)
         self._probe_if_due()
 
