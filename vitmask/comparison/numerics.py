@@ -164,6 +164,7 @@ def _other_formula(readings: list[_Reading]) -> Numerics | None:
             right = "softmax attention" if against == "softmax" else "what its reference computes"
             finding = f"it is not {right}, since {where} {worst.error(prefix)}"
             remedy = f"run {_check(worst.run)} to name the cause"
+            remedy += ", or declare it a variant if that is meant" * (against == "softmax")
             return worst.decides("different", f"{what} {_IF_DIFFERENT[against]}", finding, remedy, used)
     return None
 
