@@ -107,11 +107,13 @@ def test_every_option(name):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_calls(dtype):
     """Each variant is compiled anew, so a GPU gets only a few."""
+
+    def suits(query, key, value):  # with one key, gradients are zero, and fused kernels give only noise
+        return max(key.shape[3], value.shape[3]) <= 128 and key.shape[2] > 1
+
     first = 1000 * DTYPES.index(dtype)
     with torch.device(DEVICE):
-        seeds = [
-            s for s in range(first, first + 70) if max(t.shape[3] for t in random_call(s, dtype)[0]) <= 128
-        ]
+        seeds = [seed for seed in range(first, first + 70) if suits(*random_call(seed, dtype)[0])]
         for seed in seeds if INTERPRETED else seeds[:3]:
             check_call(seed, dtype)
 

@@ -36,18 +36,16 @@ def query_gradient_kernel(
     live = is_live(call, head, rows, QUERIES, True)
     query = scaled(call, load_rows(call.query, head, rows, live, call.WIDTH))
     up = load_rows(upstream, head, rows, live, call.VALUE_WIDTH)
-    delta = tl.sum(
-        up.to(tl.float32) * load_rows(output, head, rows, live, call.VALUE_WIDTH).to(tl.float32), 1
-    )
+    out = load_rows(output, head, rows, live, call.VALUE_WIDTH)
+    delta = tl.sum(up.to(tl.float32) * out.to(tl.float32), 1)
     block = rows, query, up, softmax_of(call, head, stats, rows, True), delta
 
     zeros = tl.zeros(query.shape, tl.float32)
     state = zeros, _first_gain(query), zeros, tl.zeros([OWN], tl.float32)
     total, gain, mean_key, error = walk(_add_keys, state, block, call, head, first, QUERIES, OWN, STEP)
 
-    gradient = (total * (1 / gain)[:, None] - error[:, None] * mean_key) * (
-        call.exact_scale * call.logit_scale
-    )
+    gradient = total * (1 / gain)[:, None] - error[:, None] * mean_key
+    gradient *= call.exact_scale * call.logit_scale
     store_rows(grad_query, head, rows, call.queries, gradient, live, call.WIDTH)
     deltas += flat_index(call, head) * call.queries
     tl.store(deltas + rows, tl.where(live, delta + error, 0.0), rows < call.queries)
@@ -63,9 +61,8 @@ def _add_keys(
     key = load_rows(call.key, head, columns, live, call.WIDTH)
     value = load_rows(call.value, head, columns, live, call.VALUE_WIDTH)
     weights = weights_of(dot(query, tl.trans(key)), softmax, call, head, rows, columns, QUERIES, EDGE)
-    grad_scores, _ = grad_scores_of(
-        weights, dot(up, tl.trans(value)), delta, call, head, rows, columns, QUERIES
-    )
+    grad_weights = dot(up, tl.trans(value))
+    grad_scores, _ = grad_scores_of(weights, grad_weights, delta, call, head, rows, columns, QUERIES)
     grad_scores, total, gain = _rounded(grad_scores, total, gain, key.dtype)
     error += tl.sum(grad_scores.to(tl.float32), 1) / gain
     mean_key = tl.dot(weights.to(key.dtype), key, mean_key, input_precision="tf32")  # it only scales an error
@@ -107,9 +104,8 @@ def _add_queries(
     weights = weights_of(dot(key, tl.trans(query)), softmax, call, head, rows, columns, KEYS, EDGE)
     up = load_rows(upstream, head, rows, live, call.VALUE_WIDTH)
     delta = load_numbers(deltas, rows, call.queries, EDGE)
-    grad_scores, kept = grad_scores_of(
-        weights, dot(value, tl.trans(up)), delta, call, head, rows, columns, KEYS
-    )
+    grad_weights = dot(value, tl.trans(up))
+    grad_scores, kept = grad_scores_of(weights, grad_weights, delta, call, head, rows, columns, KEYS)
     grad_scores, to_key, gain = _rounded(grad_scores, to_key, gain, query.dtype)
     return dot(grad_scores, query, to_key), gain, dot(kept, up, to_value)
 
@@ -146,10 +142,8 @@ def grad_scores_of(
     kept = weights
     if call.dropout is not None:
         keep = is_kept(call, head, rows, columns, DOWN)
-        kept, grad_weights = (
-            tl.where(keep, weights, 0.0),
-            tl.where(keep, grad_weights * call.dropout.rescale, 0.0),
-        )
+        kept = tl.where(keep, weights, 0.0)
+        grad_weights = tl.where(keep, grad_weights * call.dropout.rescale, 0.0)
     return weights * (grad_weights - along(delta, QUERIES, DOWN)), kept
 
 
@@ -167,9 +161,7 @@ def _rounded(grad_scores: tl.tensor, total: tl.tensor, gain: tl.tensor, DTYPE: t
     if DTYPE.is_fp16():
         largest = tl.maximum(tl.max(tl.abs(grad_scores), 1), 2.0**-26)
         new_gain = tl.minimum(gain, 2.0**14 / largest)
-        grad_scores, total, gain = (
-            grad_scores * new_gain[:, None],
-            total * (new_gain / gain)[:, None],
-            new_gain,
-        )
+        grad_scores *= new_gain[:, None]
+        total *= (new_gain / gain)[:, None]
+        gain = new_gain
     return grad_scores.to(DTYPE), total, gain

@@ -24,10 +24,8 @@ def bias_gradient_kernel(
     total = tl.zeros([OWN, STEP], tl.float32)
     for index in range(tl.program_id(1), shared[0] * shared[1] * shared[2] * shared[3], tl.num_programs(1)):
         at = _unravel(index, shared)
-        rows, columns = (
-            (own[2] + at[2]) * OWN + tl.arange(0, OWN),
-            (own[3] + at[3]) * STEP + tl.arange(0, STEP),
-        )
+        rows = (own[2] + at[2]) * OWN + tl.arange(0, OWN)
+        columns = (own[3] + at[3]) * STEP + tl.arange(0, STEP)
         total += _bias_tile(call, (own[0] + at[0], own[1] + at[1]), upstream, stats, deltas, rows, columns)
 
     rows, columns = own[2] * OWN + tl.arange(0, OWN)[:, None], own[3] * STEP + tl.arange(0, STEP)[None, :]
@@ -67,10 +65,8 @@ def _products(
     WIDTH: tl.constexpr, IS_SCALED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """In slices of the width: whole float32 rows on both sides would not fit the registers."""
-    live_rows, live_columns = (
-        is_live(call, head, rows, QUERIES, True),
-        is_live(call, head, columns, KEYS, True),
-    )
+    live_rows = is_live(call, head, rows, QUERIES, True)
+    live_columns = is_live(call, head, columns, KEYS, True)
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for FROM in tl.static_range(0, WIDTH, 64):
         of_rows = load_rows(left, head, rows, live_rows, WIDTH, FROM, FROM + 64)

@@ -23,13 +23,9 @@ def scaled(call: tl.tuple, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask_of(
-    call: tl.tuple,
-    head: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    DOWN: tl.constexpr,
+    call: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor, DOWN: tl.constexpr,
     EDGE: tl.constexpr,
-) -> tl.tuple:
+) -> tl.tuple:  # fmt: skip
     """What is allowed in a tile, and the bias."""
     queries, keys = along(rows, QUERIES, DOWN), along(columns, KEYS, DOWN)
     allowed, bias = in_view(call, queries, keys, EDGE), 0.0

@@ -14,7 +14,7 @@ class Tiles(NamedTuple):
     step: int  # the positions of the other side that it takes at a time
     warps: int
     stages: int  # how many steps are loaded at once
-    registers: int = 255  # for each thread. Left to itself, ptxas spills a few to fit one more program.
+    registers: int | None = 255  # for each thread. With None, ptxas may spill a few to fit one more program.
 
 
 KERNELS = ("forward", "query_gradient", "key_gradient")
@@ -29,7 +29,7 @@ CANDIDATES = (
     Tiles(128, 64, 8, 3),
 )
 
-# For heads up to 64 wide, and for wider ones. They are chosen so that no register spills on sm_80 or sm_90.
+# For heads up to 64 wide, and for wider ones. They are chosen so that tested variants spill no register.
 _HALF = {
     "forward": (Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3)),
     "query_gradient": (Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 3)),
@@ -40,7 +40,7 @@ _FLOAT32 = {
     "forward": (Tiles(32, 16, 4, 3), Tiles(16, 32, 8, 3)),
     "query_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 16, 8, 3)),
     "key_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 16, 8, 3)),
-    "bias_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 32, 4, 3)),
+    "bias_gradient": (Tiles(16, 32, 4, 3, None), Tiles(16, 32, 4, 3, None)),
 }
 chosen: dict[str, Tiles] = {}  # for all threads, since autograd runs a GPU's backward pass in its own
 

@@ -43,7 +43,8 @@ def walk(
                 start = _next_reached(start, reach, segment)
             state = visit(state, block, call, head, start // STEP * STEP + tl.arange(0, STEP), False)
             start += STEP
-    for narrow in tl.range(edge, end, EDGE_STEP, num_stages=1):
+    # The edge is short, so loading ahead or hoisting would only cost registers.
+    for narrow in tl.range(edge, end, EDGE_STEP, num_stages=1, disable_licm=True):
         state = visit(state, block, call, head, narrow + tl.arange(0, EDGE_STEP), True)
     return state
 
