@@ -16,7 +16,8 @@ ROUTE = "attention_route"  # the attribute of a swapped module that holds its `R
 
 
 def change_class(module: nn.Module) -> None:
-    if hasattr(own := type(module), "stock_forward"):
+    own: Any = type(module)
+    if hasattr(own, "stock_forward"):
         return
     if parametrize.is_parametrized(module):  # its class must stay on top, to be taken off again
         own.__bases__ = (_swapped(own.__bases__[0]),)

@@ -97,8 +97,9 @@ def _attention(launch: Launcher, call: KernelCall, key_step: int, query_step: in
         drop = Dropout(call.seeds.contiguous(), dropout.threshold(rate), dropout.rescale(rate))
     if call.mask is not None:
         mask = _mask(call.mask, max(queries, keys), _segment(keys, key_step), _segment(queries, query_step))
+    query, key, value = map(_readable, call[:3])
     attention = Attention(
-        *map(_readable, call[:3]), mask, drop, heads, queries, keys, *_scales(call.scale, call.query.dtype),
+        query, key, value, mask, drop, heads, queries, keys, *_scales(call.scale, call.query.dtype),
         _constant(width), _constant(value_width), _constant(call.is_causal),
     )  # fmt: skip
     if call.mask is not None:
