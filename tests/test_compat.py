@@ -73,6 +73,11 @@ def test_in_func_transform():
     assert torch.vmap(lambda x: x * attention.in_func_transform())(torch.ones(1)) == 1
 
 
+def test_in_functionalize():
+    assert not torch.vmap(lambda x: x * attention.in_functionalize())(torch.ones(1))
+    assert torch.func.functionalize(lambda x: x * attention.in_functionalize())(torch.ones(1))
+
+
 def test_autograd_clock_and_autograd_clock_of_recomputed_pass():
     weight, before, moments = torch.ones(1, requires_grad=True), attention.autograd_clock(), []
     doubled = weight * 2

@@ -23,8 +23,9 @@ def run(rounds: int = 3) -> dict[str, float]:
 
 
 def _share_of_watch() -> float:
-    size = {"img_size": 28, "patch_size": 7, "embed_dim": 64, "depth": 4, "num_heads": 4, "num_classes": 10}
-    model = timm.create_model("vit_tiny_patch16_224", **size).to(DEVICE)
+    model = timm.create_model(
+        "vit_tiny_patch16_224", img_size=28, patch_size=7, embed_dim=64, depth=4, num_heads=4, num_classes=10
+    ).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     images, labels = torch.randn(_BATCH, 3, 28, 28, device=DEVICE), torch.arange(_BATCH, device=DEVICE) % 10
     inside = 0.0

@@ -54,6 +54,11 @@ def test_other_derivatives_are_refused(how, loss):
         SECOND_DERIVATIVES[how](lambda query: loss(masked_safe(query, key, value)), query)
 
 
+def test_functionalize_is_refused():
+    with pytest.raises(AttentionError, match=r"Use torch\.export"):
+        torch.func.functionalize(masked_safe)(*qkv())
+
+
 def test_so_is_a_second_derivative_by_the_mask():
     (query, key, value), bias = qkv(), torch.randn(9, 11, requires_grad=True)
     output = masked_safe(query.requires_grad_(), key, value, bias)

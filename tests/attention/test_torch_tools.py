@@ -204,6 +204,11 @@ def test_torchscript_is_refused(build):
         torch.jit.script(swap_attention(build(), reference))
 
 
+def test_a_traced_model_is_refused():
+    with pytest.raises(AttentionError, match="Swap its attention first"):
+        swap_attention(torch.fx.symbolic_trace(Bare()), reference)
+
+
 def test_nested_tensors_reach_torchs_kernel_and_are_refused_elsewhere():
     rows = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
     heads = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)

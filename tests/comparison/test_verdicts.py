@@ -188,6 +188,13 @@ def test_a_log_that_was_cut_short_does_not_pass_an_early_score_for_the_last(make
     assert "cut short" in found["notes"][0]
 
 
+def test_lost_probes_are_noted(make, tmp_path):
+    log = make("sdpa", 0, 80) / "probes.jsonl"
+    assert compare([tmp_path]).notes == []
+    log.write_bytes(log.read_bytes()[:-30])
+    assert "a later fault is not ruled out" in plain(compare([tmp_path]))["notes"][0]
+
+
 def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_path):
     for seed in range(3):
         for lr, usual, mine in [(0.1, 70, 60), (0.2, 75, 70), (0.4, 72, 80)]:

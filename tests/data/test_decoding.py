@@ -48,6 +48,18 @@ def test_oddities_have_the_right_colours(content, colour):
     assert np.abs(pixels.astype(int) - colour).max() <= 3
 
 
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_that_overshoot_are_clipped(white):
+    image = Image.fromarray(np.array([[-0.01, 0.4, 1.02]], np.float32) * white)
+    assert decode(encoded(image, "TIFF"), 10)[0, :, 0].tolist() == [0, 102, 255]
+
+
+def test_twelve_bits_do_not_turn_black_in_silence(capfd):
+    decoding._warn_of_darkness.cache_clear()
+    assert decode(grey_tiff(4095, np.uint16), 10**6).max() == 15
+    assert "nearly black" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
 def test_jpegs_decode_as_pillow_does_and_rotation_is_ignored(subsampling):
     exif = Image.Exif()

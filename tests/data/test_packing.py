@@ -76,6 +76,13 @@ def test_short_side_shrinks_only_what_is_larger(tmp_path, capfd):
     assert sides == {(25, False), (20, True), (21, True)}
 
 
+def test_a_killed_worker_is_named(tmp_path, monkeypatch, capfd):
+    source = datasets.folders(tmp_path / "source")
+    monkeypatch.setattr("vitmask.data.shards.contents_of", lambda _: signal.raise_signal(signal.SIGKILL))
+    assert main(["pack", str(source), str(tmp_path / "packed"), "--shard-size=2", "--workers=2"]) == 1
+    assert "fewer --workers" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_pack_is_refused_and_can_be_repeated(signum, tmp_path):
     source, packed = datasets.folders(tmp_path / "source"), tmp_path / "packed"

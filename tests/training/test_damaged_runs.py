@@ -1,5 +1,6 @@
 """A run whose files have been damaged goes on rightly, or is refused with nothing lost."""
 
+import errno
 import os
 import shutil
 import zipfile
@@ -87,6 +88,25 @@ def test_with_no_whole_checkpoint_every_command_refuses(run, tmp_path, capfd):
     ):
         assert main(command) == 1
         assert "last.ckpt is damaged" in capfd.readouterr().err
+    assert contents(run) == before
+
+
+def test_purged_checkpoints_do_not_cost_the_logs(run, capfd):
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    assert main(["resume", str(run)]) == 1
+    assert "starting again would erase" in capfd.readouterr().err
+    assert contents(run) == before
+
+
+def test_a_passing_read_error_is_not_taken_for_damage(run, monkeypatch, capfd):
+    def stale(*args, **kwargs):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    before = contents(run)
+    monkeypatch.setattr("torch.load", stale)
+    assert main(["resume", str(run)]) == 1
+    assert "last.ckpt cannot be read now" in capfd.readouterr().err
     assert contents(run) == before
 
 

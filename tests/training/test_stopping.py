@@ -153,14 +153,20 @@ def test_a_preempted_job_saves_and_is_requeued_before_any_rank_exits(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("frozen", [0, 1])
-def test_under_srun_a_frozen_task_is_named_and_rank_0_still_requeues(frozen, impatient, tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("frozen", "sent"), [(0, [signal.SIGUSR2]), (1, [signal.SIGUSR2]), (1, [signal.SIGTERM, signal.SIGUSR2])]
+)
+def test_under_srun_a_frozen_task_is_named_and_rank_0_still_requeues(
+    frozen, sent, impatient, tmp_path, capfd
+):
     with ExitStack() as stack:
         jobs = submitit_job(stack, tmp_path / "run", (tmp_path / "requeued").touch)
         jobs[frozen].signal_group(signal.SIGSTOP)
-        for job in jobs:
-            job.signal_group(signal.SIGUSR2)
-        assert jobs[1 - frozen].exit_code() == 128 + signal.SIGUSR2
+        for signum in sent:
+            time.sleep(1.5)  # for the other rank to get stuck in a collective
+            for job in jobs:
+                job.signal_group(signum)
+        assert jobs[1 - frozen].exit_code() == 128 + sent[0]
     assert f"Gave up waiting for rank {frozen}" in capfd.readouterr().err
     assert (tmp_path / "requeued").exists() == bool(frozen)
 

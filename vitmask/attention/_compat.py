@@ -51,6 +51,13 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_functionalize() -> bool:
+    """Whether one of the active transforms is torch.func.functionalize. The same query would replace this."""
+    functorch = torch._C._functorch
+    stack = functorch.get_interpreter_stack() or ()
+    return any(transform.key() == functorch.TransformType.Functionalize for transform in stack)
+
+
 def autograd_clock() -> int:
     """The number that autograd will give its next node. A public sequence number would replace this."""
     return torch._C._autograd._get_sequence_nr()

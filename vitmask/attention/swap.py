@@ -73,6 +73,11 @@ def swap_sites(
 ) -> None:
     """`swap_attention` for sites that are found already: `names`, among all of the model's."""
     modules = dict(model.named_modules())
+    if any(isinstance(modules[name], torch.fx.GraphModule) for name in names):
+        raise AttentionError(
+            "A model that FX has traced writes its forward anew when it is copied, which would drop the "
+            "backend. Swap its attention first, and trace it afterwards."
+        )
     described = {
         name: describe_site(modules[name], name, all_sites, grid or usual_grid(model)) for name in names
     }

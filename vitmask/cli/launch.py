@@ -68,7 +68,7 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
     def before_giving_up(signum: int) -> None:
         if ranks.is_main and _stamp(run) != before:
             _record_ending(run, Interrupted(signum))
-        signals.requeue(signum, wait=False)
+        signals.requeue(signum, wait=True, unhandled=ranks.watchdog.heard)
 
     try:
         with ranks.joined(before_giving_up), spinning_only_on_idle_cores():

@@ -103,6 +103,11 @@ class Run:
         return has_result and logged < self.record.get("validated_step", self.last_step)
 
     @property
+    def lacks_last_probe(self) -> bool:
+        """A finished run is probed at its last step, when its scores are largest."""
+        return self.finished and bool(self.probes) and self.probes[-1]["step"] < self.last_step
+
+    @property
     def final(self) -> Row:
         """The scores of its last validation."""
         return (

@@ -203,6 +203,8 @@ def _notes(runs: list[Run]) -> list[str]:
         notes.append(f"Some runs were stopped early, and count as they were then: {some_of(early)}.")
     if cut := [run.path.name for run in runs if run.is_cut_short]:
         notes.append(f"metrics.jsonl is cut short in {some_of(cut)}. The final score there is from run.json.")
+    if cut := [f"{run.path.name} at step {run.probes[-1]['step']:,}" for run in runs if run.lacks_last_probe]:
+        notes.append(f"The probes end early in {some_of(cut)}, so a later fault is not ruled out.")
     watched = [run.record for run in runs if run.is_watched and run.finished]
     if keys := differing_keys(
         *({key: record.get(key) for key in ("precision", "steps")} for record in watched)

@@ -8,6 +8,7 @@ import sys
 import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -126,6 +127,7 @@ def _marked_incomplete(target: Path) -> Iterator[None]:
 
 def _write_all(shards: list[_Shard], workers: int, write: Callable[[int], Written]) -> list[Written]:
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    not_ours = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(min(workers, len(shards)), context, _start_worker, (os.getpid(), shards))
     try:
         with stop_signals_blocked():
@@ -134,6 +136,12 @@ def _write_all(shards: list[_Shard], workers: int, write: Callable[[int], Writte
             for done, future in enumerate(as_completed(futures), start=1):
                 future.result()  # raises at the first failure
                 update(done)
+    except BrokenProcessPool:
+        for worker in set(multiprocessing.active_children()) - not_ours:
+            worker.kill()  # they are deaf to the pool's SIGTERM
+        raise DataError(
+            "A packing process was killed, perhaps for want of memory. Run it again with fewer --workers."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
     return [future.result() for future in futures]

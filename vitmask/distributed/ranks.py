@@ -47,16 +47,20 @@ class Ranks:
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(cores_of_rank(self.hardware.per_node))
             self._store = meet(self.address, self.world, self.hardware.nodes)
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world)
-            self._group = dist.new_group(backend="gloo", timeout=SLOWEST_RANK)
         try:
             with self.watchdog.watching(self._store, before_giving_up):
+                if self.world > 1:
+                    self._connect()
                 yield self
         except Exception as error:
             raise FailedElsewhere(self.first_failure(error)) from error
         if self.world > 1:
             dist.destroy_process_group()
+
+    def _connect(self) -> None:
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world)
+        self._group = dist.new_group(backend="gloo", timeout=SLOWEST_RANK)
 
     @contextmanager
     def main_leaves_first(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,12 +54,13 @@ class StopSignals:
     def defer(self) -> None:
         self.is_deferring = True
 
-    def requeue(self, stopped_by: int, *, wait: bool) -> None:
+    def requeue(self, stopped_by: int, *, wait: bool, unhandled: Set[int] = frozenset()) -> None:
         """Now that the run is saved, pass a scheduler's warning on to submitit, whose handler requeues it.
 
         Args:
             stopped_by: The signal that ended the run, which may have reached only another rank. Or 0.
             wait: On preemption SIGTERM comes first, and submitit ignores it. Then wait for the warning.
+            unhandled: Signals that a thread collects while Python, stuck in a collective, runs no handler.
         """
         if not self.can_requeue:
             return
@@ -67,10 +68,10 @@ class StopSignals:
         self._heard.add(stopped_by)
         if wait and stopped_by == signal.SIGTERM and stopped_by in self._scheduler:
             deadline = time.monotonic() + SECONDS_FOR_A_LATE_WARNING
-            while self._heard.isdisjoint(_WARNINGS) and time.monotonic() < deadline:
+            while (self._heard | unhandled).isdisjoint(_WARNINGS) and time.monotonic() < deadline:
                 time.sleep(0.05)
         handlers, self._scheduler = self._scheduler, {}
-        for signum in self._heard & handlers.keys() & set(_WARNINGS):
+        for signum in (self._heard | unhandled) & handlers.keys() & set(_WARNINGS):
             handlers[signum](signum, None)
 
     def _handle(self, signum: int, frame: object) -> None:

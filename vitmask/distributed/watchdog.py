@@ -1,7 +1,6 @@
 """`Watchdog`: after a stop signal, it names the ranks that hold the job up, and ends this one in time."""
 
 import os
-import select
 import signal
 import threading
 import time
@@ -29,7 +28,8 @@ class Watchdog:
         self._milestones, self._last_milestone = 0, time.monotonic()
         self._recent_gaps = deque([0.0], maxlen=16)
         self._is_saving = False
-        self._signum = 0
+        self._signum = 0  # the first, on any rank
+        self.heard: set[int] = set()  # every stop signal that has reached this process
         self._everyone: list[int] = []  # each rank's milestones; -1 if it does not answer
         self._ended = threading.Event()
 
@@ -54,7 +54,10 @@ class Watchdog:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         previous = signal.set_wakeup_fd(wakeup)
-        threads = [threading.Thread(target=self._watch, args=(signals, before_exit), daemon=True)]
+        threads = [
+            threading.Thread(target=self._listen, args=(signals,), daemon=True),
+            threading.Thread(target=self._watch, args=(before_exit,), daemon=True),
+        ]
         if store is not None:  # in a thread of its own, since the store's host may be the one that is frozen
             threads.append(threading.Thread(target=self._compare_milestones, args=(store,), daemon=True))
         for thread in threads:
@@ -70,13 +73,19 @@ class Watchdog:
             os.close(wakeup)
             os.close(signals)
 
-    def _watch(self, signals: int, before_exit: Callable[[int], None]) -> None:
-        while not self._signum and not self._ended.is_set():
-            if select.select([signals], [], [], 1)[0] and (signum := os.read(signals, 1)[0]) in STOP_SIGNALS:
-                self._signum = signum
-        heard, has_warned = time.monotonic(), False
+    def _listen(self, signals: int) -> None:
+        while signum := os.read(signals, 1)[0]:
+            if signum in STOP_SIGNALS:
+                self._signum = self._signum or signum
+                self.heard.add(signum)
+
+    def _watch(self, before_exit: Callable[[int], None]) -> None:
+        while not self._signum:
+            if self._ended.wait(0.5):
+                return
+        since, has_warned = time.monotonic(), False
         while not self._ended.wait(0.1):
-            stalled = time.monotonic() - max(heard, self._last_milestone)
+            stalled = time.monotonic() - max(since, self._last_milestone)
             usual = max(PATIENCE, 3 * max(self._recent_gaps))
             patience = _MOST_PATIENCE if self._is_saving else min(usual, _MOST_PATIENCE)
             if stalled > patience:

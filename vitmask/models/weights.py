@@ -1,6 +1,7 @@
 """Read weights, and what comes with them. Nothing here runs pickled code."""
 
 import argparse
+import errno
 import pickle
 import re
 import zipfile
@@ -16,11 +17,17 @@ from torch import Tensor
 from vitmask.errors import WeightsError
 from vitmask.models import hugging_face
 from vitmask.models.hub import find_weights
+from vitmask.terminal import some_of
 
 CHECKPOINT_FORMAT = 1
 CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREPROCESSING = ("mean", "std", "interpolation", "crop_pct")
+_NOT_THE_FILES_FAULT = (errno.EACCES, errno.EIO, errno.ENOMEM, errno.ESTALE)
+
+
+class DamagedWeightsError(WeightsError):
+    """The file is gone, or was read and is not what it should be."""
 
 
 @dataclass(frozen=True)
@@ -116,13 +123,19 @@ def read_tensors(file: Path) -> dict[str, Any]:
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's train script saves one
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise WeightsError(
+        raise DamagedWeightsError(
             f"{file} is not plain tensors, and loading other pickled objects could run code. If you trust "
             "it, load it yourself and save its state_dict with torch.save or safetensors."
         ) from None
     except Exception as error:
-        raise WeightsError(
-            f"{file} is damaged or is not a weights file ({error!r:.200}). Copy it again."
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT:
+            raise WeightsError(
+                f"{file} cannot be read now ({error!r:.200}). Mend that and try again, or move the file away."
+            ) from None
+        others = sorted(other.name for other in file.parent.glob("*.ckpt") if other != file)
+        raise DamagedWeightsError(
+            f"{file} is damaged or is not a weights file ({error!r:.200}). Copy it again"
+            + (f", or name another file of that folder: {some_of(others)}." if others else ".")
         ) from None
     if not isinstance(content, dict):
         raise WeightsError(f"{file} holds a {type(content).__name__}. Save model.state_dict() instead.")

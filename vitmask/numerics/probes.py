@@ -83,9 +83,9 @@ class _Site:
             # The formula: in true float32, with a gradient that reaches every token.
             formula: Measurement = {}
             with suppress(Exception):  # a kernel for half precision only; the verdict says so
-                subject, wide = _in_float32(self.trained), self.call.to(torch.float32)
-                in_float32 = self._run(subject, wide, self.noise)
-                formula = self._judge(subject, oracle_for(self.backend, wide, self.noise), in_float32)
+                widened, wide = _in_float32(self.trained), self.call.to(torch.float32)
+                in_float32 = self._run(widened, wide, self.noise)
+                formula = self._judge(widened, oracle_for(self.backend, wide, self.noise), in_float32)
             softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
             weights = self._weights(softmax, formula or found, runs_in_float32=bool(formula))
             return {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from vitmask.distributed.ranks import Ranks
-from vitmask.errors import ConfigError
+from vitmask.errors import ConfigError, RunError
 from vitmask.models.weights import Weights, from_checkpoint, read_tensors, read_weights
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import Settings
@@ -116,6 +116,11 @@ def find_start(settings: Settings, run: RunDirectory, ranks: Ranks) -> Start:
 def _read_checkpoint(settings: Settings, run: RunDirectory) -> tuple[Path, State, Any] | None:
     if run.checkpoints():
         return run.checkpoint, latest_whole_checkpoint(run), None
+    if any("val/loss" in row for row in run.metrics.read()) and not settings.trainer.fast_dev_run:
+        raise RunError(  # one is saved before each validation
+            f"{run.checkpoint} is missing, and starting again would erase the run's logs. Restore it from a "
+            "copy, or start again in another hydra.run.dir."
+        )
     if settings.from_run is None:
         return None
     parent, file = RunDirectory.with_checkpoint(Path(settings.from_run))

@@ -121,6 +121,8 @@ def _host_summary(workers: int) -> str:
 
 
 def _rewind(run: RunDirectory, step: int, first_step: int) -> None:
+    if not run.checkpoints() and (rows := run.metrics.read()):
+        warn(f"{run.path} has no checkpoint, so its steps up to {rows[-1]['step']:,} are trained again.")
     run.rewind(step)
     if missing := run.missing_steps(first_step, step):
         warn(

@@ -1,5 +1,6 @@
 """File contents to RGB pixels. As in ImageNet's usual readers, EXIF rotation and alpha are ignored."""
 
+import functools
 import io
 import re
 import warnings
@@ -11,9 +12,11 @@ import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 from vitmask.data.sources.dataset import UnreadableImageError
+from vitmask.terminal import warn
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
 _EXTENSION = re.compile(r"jpe?g|jpe|jfif|png|webp|avif|bmp|gif|tiff?|p[pg]m|jp2")
+_OVERSHOOT = 0.25  # how far resampling may have carried floats past black and white
 
 
 def is_image_name(name: str) -> bool:
@@ -56,10 +59,23 @@ def to_rgb(image: Image.Image) -> np.ndarray:
             return np.array(image.convert("RGB"))
     grey = np.asarray(image)
     low, high = grey.min(), grey.max()
-    if not 0 <= low <= high <= 65535:
+    slack = _OVERSHOOT if image.mode == "F" else 0
+    whites = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((white for white in whites if -slack * white <= low <= high <= (1 + slack) * white), None)
+    if white is None or low < -slack * high:
         raise UnreadableImageError(f"its values, {low:g} to {high:g}, fit neither 8 nor 16 bits")
-    scaled = grey // 256 if high > 255 else (grey * (255 if image.mode == "F" and high <= 1 else 1)).round()
-    return scaled.astype(np.uint8)[:, :, None].repeat(3, axis=2)
+    if white > whites[0] and high < white / 16:
+        _warn_of_darkness(white)
+    scaled = grey // 256 if white == 65535 else (grey * (255 / white)).round()
+    return scaled.clip(0, 255).astype(np.uint8)[:, :, None].repeat(3, axis=2)
+
+
+@functools.cache
+def _warn_of_darkness(white: int) -> None:
+    warn(
+        f"A grey image is read with {white:,} as white, and comes out nearly black. If your images have "
+        "another range, such as 10 or 12 bits, save them scaled to 8 or 16."
+    )
 
 
 def _decode_with_pillow(content: bytes, max_pixels: int) -> np.ndarray:

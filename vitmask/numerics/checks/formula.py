@@ -107,9 +107,9 @@ def agrees(
                 cause = (
                     f"It computes something else in {dtype}."
                     if against_itself
-                    else explain(oracle, results, wrong)
+                    else explain(oracle, results, wrong) or ""
                 )
-                return Grade.FAIL, f"{cause or ''} {symptom}".strip()
+                return Grade.FAIL, f"{cause} {symptom}".strip()
             if backend.rounds and dtype not in HALF:  # `output` has said so
                 largest = max(largest or 0, wrong.error)
                 continue

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from vitmask.atomic import atomic_write
-from vitmask.errors import ConfigError, RunError, WeightsError
-from vitmask.models.weights import read_tensors
+from vitmask.errors import ConfigError, RunError
+from vitmask.models.weights import DamagedWeightsError, read_tensors
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.logs import Row
 from vitmask.settings import CheckpointSettings
@@ -54,17 +54,17 @@ class CheckpointFiles:
 
 def latest_whole_checkpoint(run: RunDirectory) -> dict[str, Any]:
     """The content of last.ckpt. If that is damaged or gone, the latest whole copy takes its place first."""
-    with suppress(WeightsError):
+    with suppress(DamagedWeightsError):
         return read_tensors(run.checkpoint)
     steps = {}
     for file in set(run.checkpoints()) - {run.checkpoint}:
-        with suppress(WeightsError):
+        with suppress(DamagedWeightsError):
             steps[file] = read_tensors(file)["step"]
     trouble = f"{run.checkpoint} is {'damaged' if run.checkpoint.exists() else 'missing'}"
     if not steps:
         raise RunError(
-            f"{trouble}, and the run has no whole checkpoint to go back to. Restore it from a copy, or move "
-            f"{run.checkpoint.parent} away to start again. checkpoint.keep_last keeps earlier ones."
+            f"{trouble}, and the run has no whole checkpoint to go back to. Restore it from a copy, or start "
+            "again in another hydra.run.dir. checkpoint.keep_last keeps earlier ones."
         )
     latest = max(steps, key=steps.__getitem__)
     warn(f"{trouble}, so the run goes on from {latest.name}, which is from step {steps[latest]:,}.")

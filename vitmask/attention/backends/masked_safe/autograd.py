@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from vitmask.attention._compat import in_func_transform
+from vitmask.attention._compat import in_func_transform, in_functionalize
 from vitmask.attention.backends.masked_safe import operators
 from vitmask.attention.backends.masked_safe.dispatch import choose
 from vitmask.attention.backends.masked_safe.interface import KernelCall
@@ -23,6 +23,11 @@ def attend(call: KernelCall) -> Tensor:
 
         return attend_in_transform(*call)
     if in_func_transform():
+        if in_functionalize():  # torch has no such rule for an autograd.Function
+            raise AttentionError(
+                "masked_safe does not run under torch.func.functionalize. Use torch.export.export, which "
+                "functionalizes too, or the `reference` backend."
+            )
         return Transformable.apply(*call)[0]
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return operators.forward_operator(*call)[0]
