@@ -55,6 +55,10 @@ def _one_composition_for_each_command():
 
 
 def pytest_collection_finish():
+    import torch
+
+    # After any fake tensor, autograd's first pass starts threads for fake GPUs, and then refuses forks.
+    torch.ones((), requires_grad=True).backward()
     # The libraries' millions of objects would be walked by every full collection, and copied by every fork.
     gc.freeze()
     gc.set_threshold(20_000)

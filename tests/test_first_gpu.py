@@ -121,6 +121,13 @@ def test_the_whole_flow(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_fast_kernel_that_cannot_start_fails_with_the_reason(tmp_path):
+    code, table, statuses = rehearse(tmp_path, "--only", "speed float32 plain", CC="false")
+    assert (code, statuses) == (1, {"speed float32 plain 17": "FAIL"})
+    assert "did not build" in table
+
+
+@pytest.mark.slow
 def test_a_run_that_is_out_of_time_fails_and_still_reports(tmp_path):
     code, table, statuses = rehearse(tmp_path, "--minutes", "0.001")
     assert code == 1

@@ -20,6 +20,10 @@ class UnsupportedArgumentError(AttentionError, TypeError):
     """The model needs an SDPA argument that the user's function does not take."""
 
 
+class WrongKernelError(AttentionError):
+    """One of `masked_safe`'s fast kernels gave a wrong result in its trial. It is never a refusal."""
+
+
 class DataError(VitmaskError):
     """Images or labels that cannot be used as they are."""
 

@@ -4,13 +4,19 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
+from unittest import mock
+from zlib import crc32
 
+import torch
 from benchmarks.measuring import DEVICE
 
 from gpu.backends import BACKENDS, HEAD_WIDTH, HEADS, WIDTH, model_and_batch
 from gpu.machine import DTYPES
 from gpu.steps import Row, in_brief, worst
 from vitmask import Site, check_attention
+from vitmask.attention.backends.masked_safe.dispatch import choose
+from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.trial import Variant
 from vitmask.numerics import Grade
 from vitmask.numerics.probes import probe
 
@@ -24,9 +30,22 @@ def check(backend: str) -> Iterator[Row]:
     parts += [f"{finding.name}: {finding.detail[:200]}" for finding in failed]
     parts += [f"warns of {', '.join(finding.name for finding in warned)}"] if warned else []
     figures = {"findings": [asdict(finding) for finding in report.findings]}
+    is_faulty = failed or (warned and backend == "masked_safe")  # whose guarantees leave no hazard
     yield Row(
-        f"check {backend}", "FAIL" if failed else "warn" if warned else "pass", "; ".join(parts), figures
+        f"check {backend}", "FAIL" if is_faulty else "warn" if warned else "pass", "; ".join(parts), figures
     )
+
+
+def compile_for_check(part: int, parts: int) -> Iterator[Row]:
+    """`check` meets some 150 Triton kernels. This compiles a share, and the portable one does the rest."""
+    example = torch.empty(1, 1, 1, HEAD_WIDTH, device=DEVICE)
+    call = KernelCall(example, example, example, None, None, 0.0, False, 1.0, False)
+
+    def refusal(call: KernelCall) -> str | None:
+        return "it is another part's" if crc32(repr(Variant.of(call)).encode()) % parts != part else None
+
+    with mock.patch.object(choose(call, run_trial=False).kernel, "refusal", refusal):
+        yield from check("masked_safe")
 
 
 def probes(backend: str) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from gpu.steps import Step
 from vitmask.attention.backends.masked_safe.triton.tiling import KERNELS
 
 _COMPILES_MUCH = 6  # the weight of such a step
+_PARTS = 8  # in which the kernels of `check` are compiled
 _WAYS = {"": (False, 1), " compiled": (True, 1), " on 2 ranks": (False, 2), " compiled on 2 ranks": (True, 2)}
 
 
@@ -26,9 +27,14 @@ def phases(backends: list[str], only: list[str], *, on_gpu: bool) -> list[Phase]
     timed = chosen(_timed_steps())
     untimed = sorted(chosen(_untimed_steps(backends)), key=lambda step: -step.weight)
     warm_ups = [Step(f"compile for {step.name}", partial(step.work, timed=False)) for step in timed]  # type: ignore[call-arg]
+    if any(step.name == "check masked_safe" for step in untimed):
+        warm_ups += [
+            Step(f"compile for check, part {part + 1}", partial(numerics.compile_for_check, part, _PARTS), 2)
+            for part in range(_PARTS)
+        ]
     timing_ends_at = 0.5 if untimed else 1.0
     return [
-        Phase(warm_ups if on_gpu else warm_ups[-1:], timing_ends_at / 2, is_reported=False),
+        Phase(warm_ups if on_gpu else warm_ups[:1] + warm_ups[-1:], timing_ends_at / 2, is_reported=False),
         Phase(timed, timing_ends_at, is_timed=True),
         Phase(untimed, 1.0),
     ]

@@ -11,6 +11,8 @@ from torch import Tensor
 from gpu.machine import DTYPES, ON_GPU, half_precision
 from gpu.steps import Row, in_brief
 from vitmask.attention import Backend, masked_safe, sdpa
+from vitmask.attention.backends.masked_safe.dispatch import choose
+from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.triton.tiling import CANDIDATES, Tiles, tiles_for, using_tiles
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_behind
@@ -48,6 +50,8 @@ def against_fused(dtype: str, mask: str, timed: bool = True) -> Iterator[Row]:
             f"{'' if speed is None else f'{speed:.2f}x: '}{kernel} {milliseconds['masked_safe']} ms, {peers}"
         )
         is_slow = ON_GPU and (kernel != "triton" or (speed is not None and speed < TARGETS[mask]))
+        reason = choose(KernelCall(*call[:4], None, 0.0, False, 1.0, mask == "bias")).reason
+        is_broken = reason is not None and half_precision() == "bf16"  # before sm_80, Triton is not tried
         figures = {
             "shape": call.query.shape,
             "kernel": kernel,
@@ -55,7 +59,8 @@ def against_fused(dtype: str, mask: str, timed: bool = True) -> Iterator[Row]:
             "ms": milliseconds,
             "refusals": refusals,
         }
-        yield Row(f"speed {dtype} {mask} {tokens}", "warn" if is_slow else "pass", detail, figures)
+        status = "FAIL" if is_broken else "warn" if is_slow else "pass"
+        yield Row(f"speed {dtype} {mask} {tokens}", status, detail + f"; {reason}" * bool(reason), figures)
 
 
 def tile_sizes(kernel: str, tokens: int, timed: bool = True) -> Iterator[Row]:

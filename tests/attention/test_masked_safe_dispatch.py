@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.attention.harness import assert_all_close, exact, qkv, run
-from vitmask import Context, Site, swap_attention
+from vitmask import Context, Site, check_attention, swap_attention
 from vitmask.attention import masked_safe, sdpa, variants
 from vitmask.attention.backends.masked_safe import dispatch
 from vitmask.attention.backends.masked_safe.cpu import build
@@ -89,6 +89,17 @@ def test_a_kernel_that_is_wrong_in_its_trial_is_an_error_every_time(index, part,
     for _ in range(2):
         with pytest.raises(AttentionError, match=f"cpu_fma kernel is wrong.*{part} gradient.*VITMASK_KERNEL"):
             masked_safe(*qkv(), torch.randn(9, 11, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_check_does_not_take_a_wrong_kernel_for_one_that_refuses_a_dtype(dtype, monkeypatch):
+    def wrong(kernel, call, right=CpuKernel.forward):
+        return right(kernel, call._replace(scale=call.scale * (1 + (call.query.dtype == dtype))))
+
+    monkeypatch.setattr(CpuKernel, "forward", wrong)
+    report = check_attention(masked_safe, device="cpu")
+    assert not report.ok
+    assert "kernel is wrong" in report["runs"].detail
 
 
 def test_a_kernel_that_cannot_start_is_replaced_and_says_so(monkeypatch, caplog):

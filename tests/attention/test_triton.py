@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from vitmask import check_attention, swap_attention
+from vitmask import swap_attention
 from vitmask.attention import masked_safe
 from vitmask.attention.backends.masked_safe import dispatch, function
 from vitmask.attention.backends.masked_safe.interface import KernelCall
@@ -22,6 +24,7 @@ from tests.attention.compile_kernels import AbsentGpu, call_of  # noqa: E402
 from vitmask.attention.backends.masked_safe.triton import launch, launcher  # noqa: E402
 
 HERE = Path(__file__).parent
+CASES = HERE / "triton_cases.py"
 SMALLEST_SHARED_MEMORY = 99 * 1024  # that of sm_86 and sm_89
 
 
@@ -32,17 +35,22 @@ def python(*arguments, **env):
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    ("interpret", "cases"),
-    [
-        ("1", "not slow"),
-        pytest.param("1", "slow", marks=pytest.mark.slow),
-        pytest.param("0", "", marks=pytest.mark.gpu),
-    ],
-)
-def test_against_float64(interpret, cases):
-    arguments = ["-m", "pytest", "-q", "-m", cases, HERE / "triton_cases.py"]
-    assert " passed" in python(*arguments, TRITON_INTERPRET=interpret)
+@pytest.mark.parametrize("cases", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_against_float64(cases):
+    assert " passed" in python("-m", "pytest", "-q", "-m", cases, CASES, TRITON_INTERPRET="1")
+
+
+@pytest.mark.gpu
+def test_against_float64_on_a_gpu():
+    """Side by side, since each case compiles kernels of its own."""
+
+    def run(name):
+        return python("-m", "pytest", "-q", "-m", "", f"{CASES}::{name}", TRITON_INTERPRET="0")
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(
+            " passed" in out for out in pool.map(run, re.findall(r"def (test_\w+)", CASES.read_text()))
+        )
 
 
 EVERY_OPTION = "learned:causal:dropout"
@@ -208,9 +216,3 @@ def test_tiles_are_set_for_a_block_and_checked():
     ]:
         with pytest.raises(AttentionError, match=message), using_tiles(**wrong):
             pass
-
-
-@pytest.mark.gpu
-def test_check_finds_nothing_on_a_gpu():
-    report = check_attention(masked_safe, device="cuda")
-    assert report.strict, report

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import datasets
-from vitmask.distributed import cores
+from vitmask.distributed import container, cores
 from vitmask.training import ImageDataModule
 from vitmask.training.callbacks import speed
 
@@ -20,10 +20,14 @@ GPU = torch.device("cuda")
 def placed(tmp_path, monkeypatch):
     """A data module as rank 0 of a node, with that many cores in sight."""
 
-    def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, **options):
+    def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, limits=(), shared=1e12, **options):
         others = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
         monkeypatch.setattr(cores, "usable_cores", lambda: visible)
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gigabytes * 10**9))
+        monkeypatch.setattr(container, "_CGROUP", tmp_path / ".cgroup")
+        monkeypatch.setattr(container, "shared_memory_limit", lambda: shared)
+        for name, limit in dict(limits).items():
+            datasets.write(tmp_path / ".cgroup" / name, f"{limit}\n".encode())
         data = ImageDataModule(datasets.folders(tmp_path), 224, 1024, **options)
         data.setup("fit")
         with mock.patch.dict(os.environ, others | dict(variables), clear=True):
@@ -49,6 +53,14 @@ def placed(tmp_path, monkeypatch):
         ),
         pytest.param({"visible": 96, "variables": {"SLURM_NTASKS": "8"}}, 12, 11, id="a batch script"),
         pytest.param({"visible": 64, "ranks": 1, "gigabytes": 16}, 64, 12, id="little memory"),
+        pytest.param({"visible": 128, "ranks": 1, "limits": {"cpu.max": "800000 100000"}}, 8, 7, id="a pod"),
+        pytest.param(
+            {"visible": 96, "limits": {"cpu.max": "max 100000", "memory.max": "max"}}, 12, 11, id="max"
+        ),
+        pytest.param(
+            {"visible": 64, "ranks": 1, "limits": {"memory.max": 16 * 10**9}}, 64, 12, id="a small pod"
+        ),
+        pytest.param({"visible": 96, "shared": 64e6}, 12, 1, id="Docker's shared memory"),
         pytest.param({"visible": 96, "device": torch.device("cpu")}, 12, 0, id="a CPU"),
         pytest.param({"visible": 96, "workers": 3}, 12, 3, id="as set"),
     ],

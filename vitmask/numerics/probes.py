@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name
+from vitmask.errors import WrongKernelError
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy, wrong_softmax_axis
 from vitmask.numerics.capture import Captured, Loss, capture_calls
 from vitmask.numerics.checks.cases import Cases
@@ -80,12 +81,7 @@ class _Site:
         oracle = oracle_for(self.backend, self.call, upstream)
         found = self._judge(subject, oracle, results)
         with without_tf32():
-            # The formula: in true float32, with a gradient that reaches every token.
-            formula: Measurement = {}
-            with suppress(Exception):  # a kernel for half precision only; the verdict says so
-                widened, wide = _in_float32(self.trained), self.call.to(torch.float32)
-                in_float32 = self._run(widened, wide, self.noise)
-                formula = self._judge(widened, oracle_for(self.backend, wide, self.noise), in_float32)
+            formula = self._formula()
             softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
             weights = self._weights(softmax, formula or found, runs_in_float32=bool(formula))
             return {
@@ -97,6 +93,17 @@ class _Site:
                 **{f"float32_{name}": value for name, value in formula.items()},
                 **(self._faults(weights, rounds=bool(formula.get("is_rounding"))) if found["finite"] else {}),
             }
+
+    def _formula(self) -> Measurement:
+        """In true float32, with a gradient that reaches every token."""
+        try:
+            subject, wide = _in_float32(self.trained), self.call.to(torch.float32)
+            results = self._run(subject, wide, self.noise)
+            return self._judge(subject, oracle_for(self.backend, wide, self.noise), results)
+        except WrongKernelError:
+            raise
+        except Exception:
+            return {}  # a kernel for half precision only; the verdict says so
 
     def _run(self, subject: Adapter, call: Call, upstream: Tensor) -> Results:
         results = run_seeded(subject, call._replace(dropout_p=self.rate), upstream)

@@ -86,6 +86,7 @@ def build_run(
         resumed={key: state[key] for key in ("callbacks", "stop_requested") if key in state},
         saved_step=start.step if start.is_resume else None,
     )
+    data.on_loaded = callback.speed.stop_waiting
     trainer = build_trainer(
         settings.trainer,
         schedule,

@@ -21,6 +21,7 @@ from vitmask.data.pipeline.transforms import Transform
 from vitmask.data.sources.classes import head_indices
 from vitmask.data.sources.dataset import Dataset
 from vitmask.data.sources.open import open_dataset
+from vitmask.distributed import container
 from vitmask.distributed.cores import cores_of_rank
 from vitmask.distributed.devices import require_even_split
 from vitmask.errors import ConfigError, DataError
@@ -73,6 +74,9 @@ class ImageDataModule(LightningDataModule):
         self.validation_images = len(self.dataset.val.labels)
         # Hears of training images that were replaced, as {name: reason}.
         self.on_unreadable: Callable[[dict[str, str]], None] = warn_unreadable
+        self.on_loaded: Callable[[], None] | None = (
+            None  # a training batch is here, and not yet on the device
+        )
         self._loaders: list[BatchLoader] = []
 
     @property
@@ -97,15 +101,17 @@ class ImageDataModule(LightningDataModule):
             self.training = TrainingBatches(batches, order, rank, world, accumulate)
         batches, per_pass = Batches(dataset.val, self.transform, self.outputs), size // (world * accumulate)
         self.validation = ValidationBatches(batches, self.validation_images, rank, world, max(per_pass, 1))
-        self.cores, batch_bytes = cores_of_rank(per_node), max(per_pass, 1) * self.transform.image_bytes
-        memory = psutil.virtual_memory().total // per_node
+        self.cores = max(1, int(min(cores_of_rank(per_node), container.core_quota() / per_node)))
+        batch_bytes = max(per_pass, 1) * self.transform.image_bytes
+        memory = min(psutil.virtual_memory().total, container.memory_limit()) / per_node
         if (as_floats := 4 * batch_bytes) > memory and dataset.train is not None:
             raise ConfigError(
                 f"One pass of {per_pass:,} images would take {as_floats / 1e9:,.0f} GB, and a rank has "
                 f"{memory / 1e9:,.0f} GB of memory. Lower data.batch_size or the image size, or raise "
                 "trainer.accumulate_grad_batches."
             )
-        with_room = int(_MEMORY_FOR_WORKERS * memory) // (_BATCHES_PER_WORKER * batch_bytes)
+        room = min(_MEMORY_FOR_WORKERS * memory, container.shared_memory_limit() / per_node)
+        with_room = int(room / (_BATCHES_PER_WORKER * batch_bytes))
         usual = max(1, min(self.cores - 1, with_room, MAX_WORKERS))
         # On a CPU the model wants every core, and takes far longer over an image than the loader does.
         usual = 0 if device.type == "cpu" or dataset.layout.startswith("bundled") else usual
@@ -165,6 +171,8 @@ class ImageDataModule(LightningDataModule):
         self.teardown("")
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        if self.on_loaded and self.trainer and self.trainer.training:
+            self.on_loaded()
         if not batch.unreadable:
             return batch
         if self.trainer is None or not self.trainer.training:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitmask.attention.adapter import Adapter
-from vitmask.errors import UnsupportedArgumentError
+from vitmask.errors import UnsupportedArgumentError, WrongKernelError
 from vitmask.numerics.attention_weights import attention_weights, wrong_softmax_axis
 from vitmask.numerics.checks.cases import Case, Cases
 from vitmask.numerics.checks.causes import explain
@@ -52,6 +52,8 @@ def outcome_of(check: Check, harness: Harness, cases: Cases, on_crash: Grade = G
     reseed(harness.device)
     try:
         return check(harness, cases)
+    except WrongKernelError:
+        raise
     except Exception as error:
         return refusal(error) if isinstance(error, REFUSALS) else (on_crash, describe(error))
 
@@ -77,6 +79,8 @@ def agrees(
         run = partial(run_seeded, backend, lay_out=_strided if case.strided else torch.clone)
         try:
             results, oracle = run(case.call, upstream), oracle_for(backend, case.call, upstream)
+        except WrongKernelError:
+            raise
         except Exception as error:
             if isinstance(error, REFUSALS) or (optional and not isinstance(error, WrongShapeError)):
                 refused.append((case.label, error))

@@ -11,7 +11,7 @@ import torch
 from vitmask.attention.adapter import name_of
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Site
-from vitmask.errors import AttentionError
+from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics.checks import arithmetics, formula, hazards, invariants
 from vitmask.numerics.checks.cases import Case, Cases
 from vitmask.numerics.checks.formula import Check, Outcome, agrees, describe, outcome_of
@@ -114,14 +114,16 @@ def report_on(harness: Harness, findings: list[Finding], device: torch.device, s
 
 
 def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
-    with isolated(harness.device), warnings.catch_warnings(action="ignore"):
-        shapes = list(_shapes_to_try(harness, cases))
-        for cases in shapes:
-            if usable := [
-                d for d in (torch.float32, *HALF, torch.float64) if not _error(harness, cases.anew(d))
-            ]:
-                return _findings(harness, cases.anew(usable[0]), torch.float64 in usable)
-        error = _error(harness, shapes[0])
+    try:
+        with isolated(harness.device), warnings.catch_warnings(action="ignore"):
+            shapes = list(_shapes_to_try(harness, cases))
+            for cases in shapes:
+                dtypes = (torch.float32, *HALF, torch.float64)
+                if usable := [dtype for dtype in dtypes if not _error(harness, cases.anew(dtype))]:
+                    return _findings(harness, cases.anew(usable[0]), torch.float64 in usable)
+            error = _error(harness, shapes[0])
+    except WrongKernelError as wrong:
+        return [Finding("runs", Grade.FAIL, str(wrong))]
     assert error is not None
     if isinstance(error, AttentionError) and harness.shared is None:  # the class cannot be built or called
         raise error
@@ -147,6 +149,8 @@ def _error(harness: Harness, cases: Cases) -> Exception | None:
     """Why the backend cannot run at this shape and dtype at all, if it cannot."""
     try:
         run_seeded(harness, cases.call())
+    except WrongKernelError:
+        raise
     except Exception as error:
         return error
     return None

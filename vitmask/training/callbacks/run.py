@@ -86,9 +86,6 @@ class RunCallback(Checkpoint):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.metrics.between_steps(trainer.global_step)
 
-    def on_train_batch_start(self, *hook: Any) -> None:
-        self.speed.stop_waiting()
-
     def on_before_backward(self, *hook: Any) -> None:
         self.ranks.watchdog.advance()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vitmask.attention.backends.masked_safe import portable
 from vitmask.attention.backends.masked_safe.interface import Kernel, KernelCall
-from vitmask.errors import AttentionError
+from vitmask.errors import WrongKernelError
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _RESULTS = ("output", "query gradient", "key gradient", "value gradient", "mask gradient")
@@ -59,7 +59,7 @@ def failure(name: str, kernel: Kernel, variant: Variant) -> str | None:
     ):
         gap = ((ours - truth).norm() / truth.norm()).item()
         if not gap <= TOLERANCES[variant.dtype]:
-            raise AttentionError(
+            raise WrongKernelError(
                 f"masked_safe's {name} kernel is wrong on this machine: in its trial, the {part} differs "
                 f"from float64 by {gap:.1e}. Set VITMASK_KERNEL=portable to run without it, and please "
                 f"report this, with {variant}."
