@@ -83,34 +83,46 @@ static void backward_head(const Call *call, const Live *live, Turn turn, Scratch
 // What one thread needs in the backward pass. The forward pass needs less.
 static Size scratch_floats(const Call *call) {
   Size keys = rows_in(call->key), width = larger(columns_in(call->key), columns_in(call->value));
-  Size lists = round_up(rows_in(call->query), 16) + 4 * round_up(keys, 32) + floats_for_spans(keys);
+  Size lists = 3 * round_up(keys, 32) + floats_for_spans(keys);
   Size head = floats_in(keys, width) + 4 * floats_in(width, keys);
   Size block =
       3 * floats_in(BLOCK_ROWS, width) + 2 * floats_in(width, BLOCK_ROWS) + 2 * floats_in(BLOCK_ROWS, keys);
   return lists + head + larger(block, floats_in(keys, width));
 }
 
-// Each thread's scratch, and a counter for each head.
+// The mask's own batch or heads: 1 where it is broadcast, or where there is none.
+static Size mask_size(const Call *call, int axis) { return larger(1, call->mask.sizes[axis]); }
+
+// Each thread's scratch, what is live under each head of the mask, and a counter for each head.
 Size memory_floats(const Call *call, int threads) {
-  return threads * scratch_floats(call) + call->query.sizes[0] * call->query.sizes[1];
+  Size lives = mask_size(call, 0) * mask_size(call, 1) * floats_for_live(call);
+  return threads * scratch_floats(call) + lives + call->query.sizes[0] * call->query.sizes[1];
 }
 
 void run(const Call *call, bool backward, float *memory, int threads) {
   Size heads = call->query.sizes[1], pairs = call->query.sizes[0] * heads, floats = scratch_floats(call);
-  atomic_int *rows_done = memset(memory + threads * floats, 0, pairs * sizeof *rows_done);
+  Size mask_batch = mask_size(call, 0), mask_heads = mask_size(call, 1), per_live = floats_for_live(call);
+  float *lives = memory + threads * floats;
+  atomic_int *rows_done = memset(lives + mask_batch * mask_heads * per_live, 0, pairs * sizeof *rows_done);
 #pragma omp parallel num_threads(threads)
   {
     float *own = memory + omp_get_thread_num() * floats;
+    Scratch scratch = {own, own + floats};
+#pragma omp for
+    for (Size pair = 0; pair < mask_batch * mask_heads; pair++) {
+      Call one = for_head(*call, pair / mask_heads, pair % mask_heads);
+      find_live(scratch, &one, lives + pair * per_live);
+    }
+
     begin_products();
     // Heads start in rising order, so one that waits for its turn waits for one that is running.
 #pragma omp for schedule(monotonic : dynamic) nowait
     for (Size pair = 0; pair < pairs; pair++) {
       Size batch = pair / heads, head = pair % heads;
       Call one = for_head(*call, batch, head);
-      Scratch scratch = {own, own + floats};
-      Live live = find_live(&scratch, &one);
-      if (backward) backward_head(&one, &live, turn_of(call, rows_done, batch, head), scratch);
-      else forward_head(&one, &live, scratch);
+      const Live *live = (Live *)(lives + (batch % mask_batch * mask_heads + head % mask_heads) * per_live);
+      if (backward) backward_head(&one, live, turn_of(call, rows_done, batch, head), scratch);
+      else forward_head(&one, live, scratch);
     }
     end_products();
   }

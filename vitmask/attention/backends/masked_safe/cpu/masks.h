@@ -74,12 +74,17 @@ static uint8_t *no_key_seen(Scratch *scratch, const Call *call) {
   return memset(take(scratch, rows_in(call->key)), 0, rows_in(call->key));
 }
 
-static Live find_live(Scratch *scratch, const Call *call) {
+// A `Live` and its two lists.
+static Size floats_for_live(const Call *call) {
+  return 16 + round_up(rows_in(call->query), 16) + round_up(rows_in(call->key), 16);
+}
+
+// Writes it at the start of `space`, which has `floats_for_live`.
+static void find_live(Scratch scratch, const Call *call, float *space) {
   Live live = {0};
-  live.queries.index = take(scratch, rows_in(call->query));
-  live.keys.index = take(scratch, rows_in(call->key));
-  Scratch rest = *scratch;
-  uint8_t *seen = no_key_seen(&rest, call);
+  live.queries.index = (int32_t *)space + 16;
+  live.keys.index = live.queries.index + round_up(rows_in(call->query), 16);
+  uint8_t *seen = no_key_seen(&scratch, call);
 
   Size pairs = 0;  // that are allowed, less those that would be without holes
   for (Size i = 0, allowed = 0; i < rows_in(call->query); i++) {
@@ -95,5 +100,5 @@ static Live find_live(Scratch *scratch, const Call *call) {
   for (Size i = 0; i < live.queries.count; i++)
     pairs -= count_below(live.keys, horizon(call, live.queries.index[i]));
   live.has_holes = pairs != 0;
-  return live;
+  *(Live *)space = live;
 }
