@@ -105,6 +105,16 @@ def test_map_tensors():
     assert numerics.map_tensors(len, (torch.ones(1), {"a": [None, torch.ones(2)]})) == (1, {"a": [None, 2]})
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_all_finite_on_cpu(dtype):
+    kind = torch.finfo(dtype)
+    edges = torch.tensor([-0.0, kind.max, kind.smallest_normal / 4, 0.1], dtype=dtype).repeat(20)
+    assert numerics.all_finite_on_cpu([checked := edges.clone()])
+    assert torch.equal(checked.view(torch.uint8), edges.view(torch.uint8))
+    for junk in (torch.nan, -torch.inf):
+        assert not numerics.all_finite_on_cpu([edges, torch.tensor([1, junk], dtype=dtype)])
+
+
 def test_stop_workers():
     before = multiprocessing.active_children()
     batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))

@@ -1,7 +1,8 @@
-"""What `watch` adds to a plain loop: the default run's model and batch, for its 300 steps."""
+"""What `watch` adds to a plain loop: the default run's model and batch, and ViT-Ti/16."""
 
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import timm
@@ -11,23 +12,24 @@ import torch.nn.functional as F
 from benchmarks.measuring import DEVICE, describe_machine, scratch_folder
 from vitmask import watch
 
-_STEPS, _BATCH = 300, 120
+_MICRO = {"img_size": 28, "patch_size": 7, "embed_dim": 64, "depth": 4, "num_heads": 4}
 
 
-def run(rounds: int = 3) -> dict[str, float]:
+def run(rounds: int = 5) -> dict[str, float]:
     """The time inside `watch` is clocked directly, since two whole loops differ by more by chance."""
     print(describe_machine())
-    shares = sorted(_share_of_watch() for _ in range(rounds))
-    print(f"watch adds {', '.join(f'{share:.1%}' for share in shares)} to {_STEPS} steps of {_BATCH} images")
-    return {"watched_loop": 1 / (1 + shares[len(shares) // 2])}
+    micro = sorted(_share_of_watch(_MICRO, steps=300, batch=120) for _ in range(rounds))
+    print(f"watch adds {', '.join(f'{share:.1%}' for share in micro)} to vit_micro: 300 steps of 120 images")
+    tiny = _share_of_watch({"img_size": 224}, steps=100, batch=16)
+    print(f"watch adds {tiny:.1%} to ViT-Ti/16: 100 steps of 16 images")
+    return {"watched_loop": 1 / (1 + median(micro)), "watched_vit_tiny": 1 / (1 + tiny)}
 
 
-def _share_of_watch() -> float:
-    model = timm.create_model(
-        "vit_tiny_patch16_224", img_size=28, patch_size=7, embed_dim=64, depth=4, num_heads=4, num_classes=10
-    ).to(DEVICE)
+def _share_of_watch(sizes: dict[str, Any], *, steps: int, batch: int) -> float:
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=10, **sizes).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    images, labels = torch.randn(_BATCH, 3, 28, 28, device=DEVICE), torch.arange(_BATCH, device=DEVICE) % 10
+    images = torch.randn(batch, 3, sizes["img_size"], sizes["img_size"], device=DEVICE)
+    labels = torch.arange(batch, device=DEVICE) % 10
     inside = 0.0
 
     def clocked(work: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -39,7 +41,7 @@ def _share_of_watch() -> float:
     with scratch_folder() as folder:
         watched, started = watch(model, folder / "run"), time.perf_counter()
         clocked(watched.__enter__)
-        for step in range(1, _STEPS + 1):
+        for step in range(1, steps + 1):
             loss = F.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -15,3 +16,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """The same nesting, with each tensor changed. A public `torch.utils.pytree` would replace this."""
     return tree_map_only(Tensor, change, value)
+
+
+def all_finite_on_cpu(gradients: list[Tensor]) -> bool:
+    """GradScaler's check, at a scale of one. A public form of it would replace this."""
+    found = torch.zeros((), dtype=torch.float32, device="cpu")
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, torch.ones_like(found))
+    return not found

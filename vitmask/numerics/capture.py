@@ -51,15 +51,16 @@ def capture_calls(
         return output.clone()
 
     device, modules = next(model.parameters()).device, dict(model.named_modules())
+    swapped = attention_sites(model)
     with keeping_modes(model), intercepting(model, capture):
         training = {name for name, module in modules.items() if module.training and loss}
         model.eval()
-        if training and not attention_sites(model) and model not in _SDPA_SITES:
+        if training and not swapped and model not in _SDPA_SITES:
             with torch.no_grad(), autocast_to(device, dtype):
                 forward()
             _SDPA_SITES[model] = list(calls)
             calls.clear()
-        for name in training.intersection(attention_sites(model) or _SDPA_SITES.get(model, ())):
+        for name in training.intersection(swapped or _SDPA_SITES.get(model, ())):
             modules[name].training = True
         with torch.set_grad_enabled(loss is not None), autocast_to(device, dtype):
             output = forward()
@@ -89,6 +90,9 @@ def _intercepting_sdpa(model: nn.Module, observer: Observer) -> Iterator[None]:
     mode = _SdpaMode(observer)
     with ExitStack() as stack:
         for name, module in model.named_modules():
+            is_torchs = type(module).__module__.startswith("torch.nn.modules")
+            if is_torchs and not isinstance(module, nn.MultiheadAttention):
+                continue  # it calls no SDPA itself, and hooks on them all would be a sixth of a small probe
             enter = module.register_forward_pre_hook(lambda *_, name=name: mode.running.append(name))
             leave = module.register_forward_hook(mode.leave, always_call=True)
             stack.enter_context(enter)

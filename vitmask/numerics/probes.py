@@ -81,7 +81,7 @@ class _Site:
         oracle = oracle_for(self.backend, self.call, upstream)
         found = self._judge(subject, oracle, results)
         with without_tf32():
-            formula = self._formula()
+            formula = found if self._proves_formula(found, upstream) else self._formula()
             softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
             weights = self._weights(softmax, formula or found, runs_in_float32=bool(formula))
             return {
@@ -93,6 +93,11 @@ class _Site:
                 **{f"float32_{name}": value for name, value in formula.items()},
                 **(self._faults(weights, rounds=bool(formula.get("is_rounding"))) if found["finite"] else {}),
             }
+
+    def _proves_formula(self, found: Measurement, upstream: Tensor) -> bool:
+        """Whether training's own arithmetic met float32's budget, with a gradient at every token."""
+        is_sound = self.call.value.dtype == torch.float32 and float(found["budget_used"] or 0) <= 1
+        return is_sound and bool((upstream.any(-1, keepdim=True) | ~self.live).all())
 
     def _formula(self) -> Measurement:
         """In true float32, with a gradient that reaches every token."""

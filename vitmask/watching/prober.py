@@ -26,10 +26,11 @@ class Prober:
         self._last, self._next = -1, 0
         self._first_buffers = {buffer: buffer.clone() for buffer in model.buffers()}
 
-    def run_if_due(self, step: int, recorder: Recorder, *, is_last: bool) -> None:
+    def is_due(self, step: int, *, is_last: bool) -> bool:
+        return step > self._last and (step >= self._next or is_last) and "probe_error" not in self.record
+
+    def run(self, step: int, recorder: Recorder) -> None:
         assert recorder.latest is not None
-        if step <= self._last or (step < self._next and not is_last) or "probe_error" in self.record:
-            return
         started, record, is_first = time.perf_counter(), self.record, self._last < 0
         unit = self.every or _MIN_INTERVAL
         self._last, self._next = step, step - step % unit + (self.every or max(unit, step // 100))

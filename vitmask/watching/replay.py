@@ -128,5 +128,6 @@ class Replay:
 
 
 def _needs_other_ranks(model: nn.Module) -> bool:
-    kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
+    own = set(map(type, (*model.modules(), *model.parameters())))
+    kinds = {kind.__name__ for each in own for kind in each.__mro__}
     return bool(kinds & {"DTensor", "FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel"})

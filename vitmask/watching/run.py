@@ -17,6 +17,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from vitmask.errors import ConfigError, NonFiniteError, RunError
 from vitmask.failures import Failure
+from vitmask.numerics._compat import all_finite_on_cpu
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.logs import Row
 from vitmask.terminal import warn
@@ -135,12 +136,10 @@ class WatchedRun:
             return
         self._checked = self.recorder.latest
         self._number_pass()
-        gradients = [p.grad for p in self._parameters if p.grad is not None and not p.grad.is_sparse]
-        is_finite = may_overflow or not gradients or bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+        gradients = [] if may_overflow else [parameter.grad for parameter in self._parameters]
+        is_finite = _are_finite([grad for grad in gradients if grad is not None and not grad.is_sparse])
         self._read()
-        if not is_finite and not all(
-            gradient.isfinite().all() for gradient in gradients
-        ):  # or the sum overflowed
+        if not is_finite:
             self._diagnose("gradient", self.step)
         self._probe_if_due()
 
@@ -202,9 +201,10 @@ class WatchedRun:
                 self._diagnose("loss", row["step"])
 
     def _probe_if_due(self, *, is_last: bool = False) -> None:
-        if self.rank == 0 and not self._must_rewind and self.recorder.latest is not None:
+        can_probe = self.rank == 0 and not self._must_rewind and self.recorder.latest is not None
+        if can_probe and self.prober.is_due(self.step, is_last=is_last):
             with self._paused():
-                self.prober.run_if_due(self.step, self.recorder, is_last=is_last)
+                self.prober.run(self.step, self.recorder)
 
     def _note_speed(self) -> None:
         step, images, since = self._timed
@@ -261,6 +261,16 @@ class WatchedRun:
             yield
         finally:
             self.recorder.is_paused = False
+
+
+def _are_finite(gradients: list[Tensor]) -> bool:
+    if not gradients:
+        return True
+    if gradients[0].is_cpu:  # where a norm of each would cost a small model 1% of its step
+        with suppress(RuntimeError):  # some are elsewhere, or complex
+            return all_finite_on_cpu(gradients)
+    total = torch.nn.utils.get_total_norm(gradients)  # which can overflow
+    return bool(total.isfinite()) or all(gradient.isfinite().all() for gradient in gradients)
 
 
 def _whole(number: Any, name: str) -> int:
