@@ -11,6 +11,7 @@ import torch
 
 from vitmask.cli.importing import import_for_good
 from vitmask.cli.instantiate import instantiate
+from vitmask.distributed.allocator import keep_freed_memory
 from vitmask.distributed.devices import Hardware, RankAddress, find_hardware, require_even_split
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
@@ -62,6 +63,7 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
     task, tf32 = _task(job), job.settings.trainer.tf32
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = tf32  # on by default, for the patch convolution
+    keep_freed_memory()
     ranks, run = Ranks(hardware, address), RunDirectory(job.path)
     before = _stamp(run)
 

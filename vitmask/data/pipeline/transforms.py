@@ -100,6 +100,8 @@ class Transform:
         if self.patching:
             return self._resize(image, self.patching.target(_size(image), _size(image)))
         size = self.preprocessing.size
+        if _size(image) == size and self.preprocessing.crop_pct == 1:
+            return image
         scaled = [math.floor(side / self.preprocessing.crop_pct) for side in size]
         if not self.preprocessing.squash:
             # Enlarging all of a thin strip could take gigabytes, and only its middle is kept.
