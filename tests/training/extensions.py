@@ -18,6 +18,11 @@ from torchvision import transforms
 from vitmask.data.sources.sample import open_sample
 
 
+class Echo(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *batch):
+        self.log("my/loss", trainer.callback_metrics["train/loss"])
+
+
 class Counter(lightning.Callback):
     """Logs from every kind of hook, and keeps a state that `weights_only` would refuse."""
 

@@ -33,6 +33,11 @@ def test_what_a_callback_logs_joins_the_row_of_its_step(unbroken):
         )
 
 
+def test_a_callback_finds_the_loss_of_the_step_that_has_just_ended(tmp_path):
+    run = train(tmp_path, COUNTER[0].replace("Counter", "Echo"))
+    assert curve(run, "my/loss") == curve(run, "train/loss") != []
+
+
 @pytest.mark.parametrize("step", [1, 4, 6, 12])
 def test_a_callback_cannot_tell_that_its_run_was_resumed(step, unbroken, tmp_path):
     overrides = [*COUNTER, *THREE_EPOCHS, "trainer.accumulate_grad_batches=2", "trainer.log_every_n_steps=3"]

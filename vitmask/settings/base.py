@@ -21,7 +21,9 @@ from vitmask.settings.limits import leaves
 class Section(BaseModel):
     """One top-level key of the config. A key that is left out takes its value from configs/base.yaml."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
+    )
     section: ClassVar[str] = ""  # empty for the whole config
 
     @model_validator(mode="before")

@@ -140,7 +140,11 @@ class ViTClassifier(LightningModule):
         if self.optim.clip_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.clip_norm, norm)
 
-        self._log({"train/loss": loss, "train/grad_norm": norm, "train/lr": zero + lr})
+        values = {"train/loss": loss, "train/grad_norm": norm, "train/lr": zero + lr}
+        if self.step_listener is None or self.trainer.progress_bar_callback is not None:
+            self._log(values)
+        else:
+            self.trainer.callback_metrics.update(values)  # all that `log` would do, at a fraction of its cost
         if self.step_listener is not None:
             numbers = torch.cat([torch.stack([loss, norm, scaler.scale(one) if scaler else one]), norms])
             self.step_listener(StepResult(self.global_step + 1, lr, numbers))
