@@ -181,7 +181,8 @@ def _beyond_budget(readings: list[_Reading]) -> Numerics | None:
     else:
         right = "It is right in float32" if values["float32_budget_used"] <= 1 else "Its formula is right"
     loses = f"in {worst.dtype} its {values['worst']} is off by {times(used)} what rounding allows"
-    explanation = f"{right}, but {loses}, with scores up to {values['max_score']:,.0f}.{_YARDSTICK[against]}"
+    scores = f"{values['max_score']:,.0f}" if values["max_score"] >= 10 else f"{values['max_score']:.2g}"
+    explanation = f"{right}, but {loses}, with scores up to {scores}.{_YARDSTICK[against]}"
     finding = f"the formula is right, but in {worst.dtype} {worst.error()}, which is more than rounding needs"
     remedy = "compute its scores and softmax in float32" + (", as masked_safe does" * (against == "softmax"))
     if worst.dtype == "float32":
