@@ -133,6 +133,14 @@ def test_a_lost_gradient_is_precision_for_the_baseline_too(tmp_path):
     assert 0 < found["sdpa"]["gradient_bias"] <= 1
     assert "which loses precision" in found["masked_safe"]["summary"]
 
+    # A small error of the output, beyond its budget, must not take the lost gradient's place in the sentence.
+    first = rows(tmp_path / "sdpa", file="probes.jsonl")[0]
+    first["sites"]["block.attn"] |= {"budget_used": 5.0, "output_is_off": True, "is_rounding": True}
+    with (tmp_path / "sdpa" / "probes.jsonl").open("a") as file:
+        print(json.dumps(first | {"step": 3}), file=file)
+    again = answers(tmp_path)["sdpa"]
+    assert (again["decided_by"]["budget_used"], again["summary"]) == (5.0, found["sdpa"]["summary"])
+
 
 def test_a_fault_in_half_precision_alone_is_a_bug(tmp_path):
     model = swap_attention(Net(dropout=0.0), functools.partial(faulty.attention, fault="bf16 only"))

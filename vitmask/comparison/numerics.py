@@ -188,7 +188,7 @@ def _beyond_budget(readings: list[_Reading]) -> Numerics | None:
     if worst.dtype == "float32":
         remedy = "it computes in TF32 or half precision, so turn that off if you need float32"
     elif lost := _lost_gradient(readings):
-        remedy = lost.remedy
+        finding, remedy = lost.finding, lost.remedy  # the larger error, and two figures from one reading
     return worst.decides("precision", explanation, finding, remedy, used)
 
 
