@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -81,8 +82,7 @@ class SweepJobs:
             return
         logs = sweep.directory / "logs"
         say(f"{len(jobs)} jobs, {len(self._slots)} at a time on {self._slots[0]} each. Their output: {logs}")
-        for module in ("vitmask.cli.launch", "vitmask.training.train"):
-            import_for_good(module)  # once, for every job
+        _prepare_for_forks(on_cpu=not self._slots[0].gpus)
         self.failures += run_side_by_side(jobs, self._slots, logs)
 
     def max_seeds(self, sweep: Sweep) -> int | None:
@@ -104,6 +104,17 @@ def top1_of(path: Path) -> float | None:
     """None without a validation, and on the other ranks of a launcher, which may not see the directory."""
     run = RunDirectory(path)
     return run.read().get("result", {}).get("val/top1") if run.record_file.exists() else None
+
+
+def _prepare_for_forks(*, on_cpu: bool) -> None:
+    """Do once what every job would repeat. The C kernel compiles on a core that the imports leave idle."""
+    from vitmask.attention.backends.masked_safe.cpu.build import library
+
+    with ThreadPoolExecutor() as pool:
+        if on_cpu:
+            pool.submit(library, "fma")  # if it fails, a job that needs it tries again and says why
+        for module in ("vitmask.cli.launch", "vitmask.training.train"):
+            import_for_good(module)
 
 
 def _settings(sweep: Sweep) -> SweepSettings:

@@ -1,4 +1,4 @@
-"""Compile the C kernel. That takes about a second, so nothing is cached between processes or machines."""
+"""Compile the C kernel. That takes a second or two, so no file is kept for another process or machine."""
 
 import ctypes
 import functools
