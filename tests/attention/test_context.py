@@ -15,6 +15,7 @@ from tests.attention.test_swap import FAMILIES, encoder, hugging_face_vit, logit
 from vitmask import Site, swap_attention
 from vitmask.attention import attention_sites, sdpa, variants
 from vitmask.errors import AttentionError
+from vitmask.models._compat import EmbedsWithoutWaiting
 from vitmask.models.native import native_input
 
 
@@ -84,9 +85,12 @@ def padded(grids):
     return native_input(pad(patches), pad(coordinates), valid, prefix_tokens=4, mask_queries=True)
 
 
-def test_native_shapes_have_positions_and_no_one_grid():
-    batch = padded([(2, 3), (5, 1)])
-    context, _ = contexts_of(tiny_vit("naflexvit_base_patch16_gap"), lambda model: model(batch))[0]
+@pytest.mark.parametrize("as_the_trainer_builds_it", [False, True])
+def test_native_shapes_have_positions_and_no_one_grid(as_the_trainer_builds_it):
+    batch, model = padded([(2, 3), (5, 1)]), tiny_vit("naflexvit_base_patch16_gap")
+    if as_the_trainer_builds_it:
+        model.embeds.__class__ = EmbedsWithoutWaiting
+    context, _ = contexts_of(model, lambda model: model(batch))[0]
     assert torch.equal(context.positions, batch["patch_coord"])
     with pytest.raises(AttentionError, match=r"context\.positions"):
         _ = context.grid

@@ -65,10 +65,7 @@ def test_parameters_train_save_and_agree_between_ranks(tempered, tmp_path):
     "overrides",
     [
         [*TEMPERED, "trainer.precision=bf16-mixed", "optim.layer_decay=0.5"],
-        pytest.param(
-            ["attention=relative_bias", "input=native", "optim.ema_decay=0.5", "trainer.precision=16-mixed"],
-            marks=pytest.mark.slow,
-        ),
+        ["attention=relative_bias", "input=native", "optim.ema_decay=0.5", "trainer.precision=16-mixed"],
     ],
 )
 def test_they_resume_to_the_same_bits(overrides, tmp_path):

@@ -102,7 +102,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def is_causal_bias(mask: Tensor | None) -> bool:
     """Whether it is from `torch.nn.attention.bias`. Importing that module would import the compiler."""
-    return type(mask).__name__ == "CausalBias"
+    return any(base.__name__ == "CausalBias" for base in type(mask).__mro__)
 
 
 def plain_mask(mask: Any, device: torch.device) -> Any:

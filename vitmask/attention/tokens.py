@@ -100,7 +100,7 @@ def _patch_embedding(model: nn.Module, first_site: str) -> nn.Module | None:
     """timm's NaFlex embedding, or else the last convolution before the first attention."""
     found = None
     for name, module in model.named_modules():
-        if type(module).__name__ == "NaFlexEmbeds":
+        if any(base.__name__ == "NaFlexEmbeds" for base in type(module).__mro__):
             return module
         if name == first_site:
             break
