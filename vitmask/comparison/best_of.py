@@ -17,7 +17,7 @@ from vitmask.terminal import some_of
 
 
 def keep_best(runs: list[Run], key: str) -> tuple[list[Run], list[str]]:
-    """The runs to judge, which no longer have `key` in their config, and notes on the choice."""
+    """The runs to judge, with `key` left out of their configs, and notes on the choice."""
     configs = {run: flatten(run.record["config"]) for run in runs}
     varied = [name for name in differing_keys(*configs.values()) if name not in ("seed", "attention.name")]
     if key not in varied:

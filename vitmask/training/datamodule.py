@@ -74,9 +74,8 @@ class ImageDataModule(LightningDataModule):
         self.validation_images = len(self.dataset.val.labels)
         # Hears of training images that were replaced, as {name: reason}.
         self.on_unreadable: Callable[[dict[str, str]], None] = warn_unreadable
-        self.on_loaded: Callable[[], None] | None = (
-            None  # a training batch is here, and not yet on the device
-        )
+        # Hears that a training batch has arrived, before it goes to the device.
+        self.on_loaded: Callable[[], None] | None = None
         self._loaders: list[BatchLoader] = []
 
     @property

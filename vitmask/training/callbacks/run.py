@@ -77,7 +77,7 @@ class RunCallback(Checkpoint):
         step = trainer.global_step
         self.stop_requested = self.resumed.get("stop_requested", False)
         self._agree_on_stopping()
-        if step:  # under from_run, so that the new run no longer needs the old one
+        if step:  # under from_run, so that this run can resume without the one that it started from
             self._save()
         if self.ranks.is_main and self.schedule.probes_at(step):
             self.prober.run(step)
