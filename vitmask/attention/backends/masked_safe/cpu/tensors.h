@@ -49,11 +49,22 @@ static Tensor at_head(Tensor tensor, Size batch, Size head) {
   return tensor;
 }
 
+static Size bytes_in_row(Tensor tensor) { return columns_in(tensor) * (tensor.dtype == FLOAT32 ? 4 : 2); }
+
+// The other heads lie between one head's rows, so the CPU's own prefetcher does not follow them.
+#define ROWS_AHEAD 8
+INLINE void prefetch_after(Tensor tensor, Positions rows, Size i) {
+  if (i + ROWS_AHEAD >= rows.count) return;
+  const char *row = tensor_row(tensor, rows.index[i + ROWS_AHEAD]);
+  for (Size byte = 0; byte < bytes_in_row(tensor); byte += 64) __builtin_prefetch(row + byte, 0, 2);
+}
+
 static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float factor) {
   Size width = columns_in(tensor);
   Matrix matrix = empty(scratch, rows.count, width);
   clear_from(matrix, width == matrix.columns ? rows.count : 0);
   for (Size i = 0; i < rows.count; i++) {
+    prefetch_after(tensor, rows, i);
     const void *from = tensor_row(tensor, rows.index[i]);
     float *restrict to = row_of(matrix, i);
     if (tensor.dtype == FLOAT32)
@@ -64,11 +75,10 @@ static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float fact
   return matrix;
 }
 
-static Size bytes_in_row(Tensor tensor) { return columns_in(tensor) * (tensor.dtype == FLOAT32 ? 4 : 2); }
-
 // It overwrites the matrix.
 static void scatter(Tensor tensor, Positions rows, Matrix matrix, float factor) {
   for (Size i = 0; i < rows.count; i++) {
+    prefetch_after(tensor, rows, i);
     Floats *row = (Floats *)row_of(matrix, i);
     for (Size v = 0; v < matrix.columns / LANES; v++)
       if (tensor.dtype == FLOAT32)
