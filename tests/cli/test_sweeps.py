@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from tests.commands import ROOT, Background, assert_same_run, custom, losses, record, train, train_command
 from vitmask.comparison import outcomes
+from vitmask.distributed import container
 from vitmask.distributed.cores import usable_cores
 from vitmask.distributed.slots import find_slots
 from vitmask.settings import TrainerSettings
@@ -140,6 +142,26 @@ def test_each_job_gets_its_own_gpus_and_cores(visible, devices, wanted, expected
     slots = find_slots([TrainerSettings.parse({"devices": devices})] * 9, wanted)
     assert [slot.gpus for slot in slots] == expected
     assert [core for slot in slots for core in slot.cores] == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "memory", "wanted", "threads"),
+    [
+        ("max 100000", "max", None, [8] * 8),
+        ("250000 100000", "max", None, [1, 1]),
+        ("50000 100000", "max", None, [1]),
+        ("800000 100000", "5000000000", None, [4, 4]),
+        ("200000 100000", "5000000000", 3, [1, 1, 1]),
+    ],
+)
+def test_jobs_share_what_a_container_allows(cpu, memory, wanted, threads, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(cpu)
+    (tmp_path / "memory.max").write_text(memory)
+    monkeypatch.setattr(container, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**12))
+    slots = find_slots([TrainerSettings.parse({"accelerator": "cpu"})] * 8, wanted)
+    assert [slot.threads for slot in slots] == threads
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from vitmask.distributed import container
 from vitmask.settings import TrainerSettings
 
 _BYTES_PER_CPU_JOB = 2 * 10**9  # what `auto` leaves for each: a small ViT, and the libraries
@@ -18,16 +19,17 @@ class Slot:
 
     cores: tuple[int, ...]
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them; empty on CPUs
+    threads: int  # fewer than its cores where a container limits its CPU time
 
     def __str__(self) -> str:
-        count, kind = (len(self.gpus), "GPU") if self.gpus else (len(self.cores), "core")
+        count, kind = (len(self.gpus), "GPU") if self.gpus else (self.threads, "core")
         return f"{count} {kind}{'s' * (count > 1)}"
 
     def enter(self) -> None:
         """Confine this process and all that it starts. CUDA must not have started in it."""
         if sys.platform == "linux":
             os.sched_setaffinity(0, self.cores)
-        threads = min(len(self.cores), torch.get_num_threads())
+        threads = min(self.threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         if self.gpus:
@@ -40,12 +42,14 @@ def find_slots(trainers: list[TrainerSettings], wanted: int | None) -> list[Slot
     gpus = [] if all(trainer.accelerator == "cpu" for trainer in trainers) else _visible_gpus()
     devices = max(_devices_of(trainer, len(gpus)) for trainer in trainers)
     count = min(len(gpus or cores) // devices, len(cores), len(trainers))
+    allowed_cores = int(min(len(cores), container.core_quota()))
     if wanted is None and not gpus:
-        wanted = psutil.virtual_memory().available // _BYTES_PER_CPU_JOB
+        memory = int(min(psutil.virtual_memory().available, container.memory_limit()))
+        wanted = min(memory // _BYTES_PER_CPU_JOB, allowed_cores // devices)
     count = max(1, count if wanted is None else min(count, wanted))
-    share = len(cores) // count
+    share, threads = len(cores) // count, max(1, allowed_cores // count)
     return [
-        Slot(tuple(cores[place * share :][:share]), tuple(gpus[place * devices :][:devices]))
+        Slot(tuple(cores[place * share :][:share]), tuple(gpus[place * devices :][:devices]), threads)
         for place in range(count)
     ]
 
