@@ -1,21 +1,18 @@
-"""Each use of a private name in a `_compat.py`. A failure here names what the library has changed."""
+"""Each use of a private name in attention's `_compat.py`. A failure here names what torch has changed."""
 
 import ast
-import multiprocessing
-import signal
+import functools
+from pathlib import Path
 
-import lightning
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.commands import ROOT
 from vitmask.attention import _compat as attention
-from vitmask.data import _compat as data
-from vitmask.numerics import _compat as numerics
-from vitmask.training import _compat as training
 
 
 class Seen(TorchFunctionMode):
@@ -59,7 +56,19 @@ def test_current_function_mode_and_outside_function_mode():
 
 
 def test_call_with_side_effects():
-    assert attention.call_with_side_effects(divmod, 7, 2) == (3, 1)
+    def noted(x):
+        notes.append("ran")
+        return x.sin()
+
+    def compiled(function):
+        torch.compiler.reset()
+        checkpointed = functools.partial(checkpoint, function, use_reentrant=False)
+        return torch.compile(lambda x: checkpointed(x), backend="eager", fullgraph=True)
+
+    notes, x = [], torch.ones(1, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"(?i)side.?effect"):
+        compiled(noted)(x)
+    assert compiled(lambda x: attention.call_with_side_effects(noted, x))(x) == x.sin()
 
 
 def test_in_dispatch_mode():
@@ -93,82 +102,12 @@ def test_softmax_backward():
     torch.testing.assert_close(attention.softmax_backward(upstream, weights), expected)
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of the CPU's features")
 def test_cpu_has_avx512_bf16_cpu_has_bf16_and_enable_amx():
-    assert attention.cpu_has_bf16() >= max(attention.cpu_has_avx512_bf16(), attention.enable_amx())
-
-
-def test_tensors_in():
-    assert [len(t) for t in numerics.tensors_in((torch.ones(1), {"a": [None, torch.ones(2)]}))] == [1, 2]
-
-
-def test_map_tensors():
-    assert numerics.map_tensors(len, (torch.ones(1), {"a": [None, torch.ones(2)]})) == (1, {"a": [None, 2]})
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_all_finite_on_cpu(dtype):
-    kind = torch.finfo(dtype)
-    edges = torch.tensor([-0.0, kind.max, kind.smallest_normal / 4, 0.1], dtype=dtype).repeat(20)
-    assert numerics.all_finite_on_cpu([checked := edges.clone()])
-    assert torch.equal(checked.view(torch.uint8), edges.view(torch.uint8))
-    for junk in (torch.nan, -torch.inf):
-        assert not numerics.all_finite_on_cpu([edges, torch.tensor([1, junk], dtype=dtype)])
-
-
-def test_stop_workers():
-    before = multiprocessing.active_children()
-    batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))
-    data.stop_workers(batches)
-    assert multiprocessing.active_children() == before
-
-
-def test_norms_of():
-    assert training.norms_of([torch.tensor([3.0, 4.0]), torch.zeros(2, 2)]).tolist() == [5, 0]
-
-
-@pytest.mark.parametrize("skip", [False, True])
-def test_skip_fused_steps(skip):
-    weight = torch.ones(1, requires_grad=True)
-    weight.grad, optimizer = torch.ones(1), torch.optim.AdamW([weight], fused=True)
-    training.skip_fused_steps(optimizer, torch.tensor(skip))
-    optimizer.step()
-    assert (weight.item() == 1) == skip
-
-
-class Events(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.events = torch.nn.Parameter(torch.ones(())), []
-
-    def training_step(self, batch, batch_idx):
-        self.events.append(f"epoch {self.current_epoch} batch {batch_idx}")
-        self.handler = signal.getsignal(signal.SIGTERM)
-        return self.weight * 1
-
-    def validation_step(self, batch):
-        self.events.append(f"validation {self.global_step}")
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_drive_by_step_and_leave_signals_alone():
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "num_sanity_val_steps": 0,
-    }
-    module, trainer = Events(), lightning.Trainer(accelerator="cpu", max_steps=5, max_epochs=3, **quiet)
-    training.leave_signals_alone(trainer)
-    training.drive_by_step(
-        trainer, 3, 2, lambda: module.events.append("step"), lambda: trainer.global_step % 2
-    )
-    trainer.fit(module, *(torch.utils.data.DataLoader(range(count)) for count in (2, 1)))
-    expected = ["validation 3", "epoch 1 batch 1", "step", "epoch 2 batch 0", "step", "validation 5"]
-    assert module.events == expected
-    assert module.handler == signal.getsignal(signal.SIGTERM)
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert attention.cpu_has_avx512_bf16() == ("avx512_bf16" in flags)
+    assert attention.cpu_has_bf16() == bool({"avx512_bf16", "amx_tile"} & flags)
+    assert attention.enable_amx() in (False, "amx_tile" in flags)  # the system may still refuse
 
 
 def test_no_other_file_uses_a_private_name():

@@ -2,7 +2,7 @@
 
 
 class VitmaskError(Exception):
-    """The message names the cause and the remedy."""
+    """The base of vitmask's errors. Each message names the cause and the remedy."""
 
 
 class ConfigError(VitmaskError):
@@ -21,7 +21,7 @@ class UnsupportedArgumentError(AttentionError, TypeError):
 
 
 class WrongKernelError(AttentionError):
-    """One of `masked_safe`'s fast kernels gave a wrong result in its trial. It is never a refusal."""
+    """One of `masked_safe`'s fast kernels gave a wrong result in its self-test. It is never a refusal."""
 
 
 class DataError(VitmaskError):
@@ -37,11 +37,11 @@ class RunError(VitmaskError):
 
 
 class NonFiniteError(VitmaskError):
-    """Training produced a NaN or an infinity."""
+    """Training produced a NaN or an infinity. `module` is where it arose, and `remedy` what to try."""
 
-    def __init__(self, message: str, step: int, module: str | None) -> None:
+    def __init__(self, message: str, step: int, module: str | None, remedy: str = "") -> None:
         super().__init__(message)
-        self.step, self.module = step, module
+        self.step, self.module, self.remedy = step, module, remedy
 
 
 class Interrupted(BaseException):

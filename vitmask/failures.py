@@ -26,7 +26,8 @@ class Failure:
         if isinstance(error, FailedElsewhere):
             return error.failure
         if isinstance(error, NonFiniteError):
-            return cls(str(error), non_finite={"step": error.step, "layer": error.module})
+            origin = {"step": error.step, "layer": error.module, "remedy": error.remedy}
+            return cls(str(error), non_finite=origin)
         if isinstance(error, VitmaskError):
             return cls(str(error))
         for cause in (error, error.__context__):  # torch.save wraps it

@@ -1,14 +1,12 @@
 """Attention backends, each called like torch's SDPA, and the means to put one into a model."""
 
-from vitmask.attention import _moved  # noqa: F401
 from vitmask.attention.backends.flex import flex
 from vitmask.attention.backends.masked_safe.function import masked_safe
 from vitmask.attention.backends.reference import reference
 from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Context, Site
-from vitmask.attention.scores import attention_scores, mask_as_bias
-from vitmask.attention.softmax import masked_softmax
+from vitmask.attention.softmax import attention_scores, mask_as_bias, masked_softmax
 from vitmask.attention.swap import attention_sites, swap_attention
 
 __all__ = [

@@ -28,7 +28,7 @@ def is_class(backend: Backend) -> bool:
 
 
 def signature_of(backend: Backend) -> inspect.Signature:
-    """That of a function, of a class's constructor, or of a module's `forward`, less what is bound."""
+    """The signature of a function, a class's constructor or a module's `forward`, less what is bound."""
     if isinstance(backend, functools.partial) and isinstance(backend.func, nn.Module):
         backend = functools.partial(backend.func.forward, *backend.args, **backend.keywords)
     return inspect.signature(backend.forward if isinstance(backend, nn.Module) else backend)
@@ -69,11 +69,6 @@ class Adapter:
         reference: What defines the right result, in place of softmax attention.
     """
 
-    # Also the values for an adapter that vitmask 0.1 pickled.
-    takes_context = variant = False
-    reference: Backend | None = None
-    context: Context | None = None
-
     def __init__(self, backend: Backend, *, variant: bool = False, reference: Backend | None = None) -> None:
         if not callable(backend):
             raise AttentionError(
@@ -81,6 +76,7 @@ class Adapter:
                 "Pass the function itself, such as vitmask.attention.masked_safe."
             )
         self.backend, self.name, self.reference = backend, name_of(backend), reference
+        self.context: Context | None = None  # see `in_context`
         self.variant = (
             variant or reference is not None or getattr(unwrapped(backend), "variant", None) is True
         )
@@ -97,7 +93,7 @@ class Adapter:
         return inner if isinstance(inner, nn.Module) else None
 
     def parameters(self) -> dict[str, Tensor]:
-        """Those that train, by name."""
+        """The backend's trainable parameters, by name."""
         named = () if self.module is None else self.module.named_parameters()
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 

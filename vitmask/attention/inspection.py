@@ -13,7 +13,7 @@ _FUSED = re.compile(r"ScaledDotProduct(Flash|Efficient|Cudnn)Attention(ForCpu)?"
 
 
 def kernel_behind(output: Tensor, call: Call, *other_inputs: Tensor | None) -> str | None:
-    """torch's fused kernel or `masked_safe`'s; None if the call was made of ordinary operations."""
+    """The name of the fused kernel, torch's or `masked_safe`'s. None if plain operations made the output."""
     for node in _nodes(output, {item.grad_fn for item in (*call, *other_inputs) if isinstance(item, Tensor)}):
         if fused := _FUSED.match(node.name()):
             return fused[1].lower() + ("_cpu" if fused[2] else "")

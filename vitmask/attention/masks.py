@@ -1,4 +1,4 @@
-"""What a mask blocks."""
+"""Attention masks: which entries, queries and keys one blocks."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def require_mask_dtype(mask: Tensor) -> None:
 
 
 def allowed_by(mask: Tensor) -> Tensor:
-    """False, -inf and the dtype's lowest value block. NaN does not, so that it shows."""
+    """The boolean form of a mask. -inf and the dtype's lowest value block; NaN does not, so that it shows."""
     if mask.dtype == torch.bool:
         return mask
     return ~(mask <= torch.finfo(mask.dtype).min)

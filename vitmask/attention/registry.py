@@ -8,12 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from vitmask.attention import flex, masked_safe, reference, sdpa, variants
+from vitmask.attention import flex, masked_safe, reference, sdpa, swap_attention, variants
 from vitmask.attention.adapter import Adapter, is_class, name_of, signature_of, unwrapped
 from vitmask.attention.call import Backend
-from vitmask.attention.site_choice import choose_sites
-from vitmask.attention.sites import find_sites
-from vitmask.attention.swap import swap_sites
+from vitmask.attention.sites import select_sites
 from vitmask.errors import AttentionError
 from vitmask.targets import locate
 
@@ -47,22 +45,19 @@ class Attention:
     reference: Backend | None
 
     def put_into(self, model: nn.Module) -> list[str]:
-        """Returns the sites that got the backend. The others get `sdpa`."""
-        found = find_sites(model, allow_by_hand=self.sites is not None)
-        chosen = found if self.sites is None else choose_sites(found, self.sites)
-        if chosen != found:
-            swap_sites(model, sdpa, found, found)
-        swap_sites(model, self.backend, chosen, found, variant=self.variant, reference=self.reference)
+        """Swap the backend into its sites, and `sdpa` into the others. Returns the backend's sites."""
+        chosen, found = select_sites(model, self.sites)
+        if others := [name for name in found if name not in chosen]:
+            swap_attention(model, sdpa, sites=others)
+        swap_attention(model, self.backend, sites=chosen, variant=self.variant, reference=self.reference)
         return chosen
 
 
 def load_attention(name: str, address: str | None, options: Mapping[str, Any]) -> Attention:
     """The built-in backend `name`, or the user's at `address`. `options` are the other `attention` keys."""
     backend = BUILT_IN[name] if address is None else locate(address, "attention.fn")
-    options, own = dict(options), _option_names(backend)
-    sites, variant, right = (
-        None if key in own else options.pop(key, None) for key in ("sites", "variant", "reference")
-    )
+    options = dict(options)
+    sites, variant, right = (options.pop(key, None) for key in ("sites", "variant", "reference"))
     if not isinstance(variant, bool | None):
         raise AttentionError(f"attention.variant={variant} is not valid: it is true or false.")
     if name in SOFTMAX:  # so that one sweep can hold these and a variant

@@ -1,47 +1,50 @@
-"""`Route`: runs the `forward` of a swapped module, catches its SDPA call and hands it to the backend."""
+"""`Route`: what a swapped module runs in place of its `forward`, to send its attention to a backend.
+
+The module gets a subclass of its own class, under the same name, as with torch's `parametrize` and
+`fully_shard`. A `forward` set on the instance would stay bound to the original in a shallow copy or a
+DataParallel replica, and FX would pass it by.
+"""
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.overrides import TorchFunctionMode
+from torch.nn.utils import parametrize
 
 from vitmask.attention import _compat
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import PAD_INSTEAD, Call
 from vitmask.attention.context import Context, Site
-from vitmask.attention.multi_head import weights_of, without_weights
-from vitmask.attention.parameters import BACKEND
-from vitmask.attention.swapped_class import ROUTE, change_class
+from vitmask.attention.interceptor import Interceptor, NoWeights, softmax_weights
+from vitmask.attention.sites import BACKEND
 from vitmask.attention.tokens import TokenTracker
 from vitmask.errors import AttentionError
 
-Observer = Callable[[str, Adapter, Call], Tensor]
+Observer = Callable[[str, Adapter, Call], Tensor]  # gets the site's name, and runs the backend on the call
 
-_SDPA = F.scaled_dot_product_attention
-_MULTI_HEAD = F.multi_head_attention_forward
+_ROUTE = "attention_route"  # the attribute of a swapped module that holds its `Route`
 
 
 class Route:
-    """What a swapped module runs in place of its `forward`.
+    """One swapped module's way to its backend.
 
-    The mode is entered here and not around the model, where checkpointing's recomputation would miss it.
+    The interceptor is entered here and not around the model, where checkpointing's recomputation would
+    miss it.
     """
 
-    site: str
+    site: Site
     backend: Adapter
-    description: Site
-    tracker: TokenTracker | None = None  # only where something asks for a context
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.patched_forward: Callable[..., Any] | None = None  # another library may have been here first
+        self.tracker: TokenTracker | None = None  # only where something asks for a context
         self.observer: Observer | None = None
-        self.is_inner = self.is_outer = False
+        self.holds_sites = False  # other swapped modules lie inside, so it need make no call itself
 
     def for_module(self, module: nn.Module) -> "Route":
         """This route, or its twin for a shallow copy of the module, such as a replica of DataParallel."""
@@ -57,59 +60,57 @@ class Route:
         return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self.patched_forward is not None and self._is_running():  # the patch wraps this very route
-            return self._stock_forward(*args, **kwargs)
-        if self.is_inner and isinstance(_compat.current_function_mode(), _Router):
-            # The enclosing site would catch an SDPA call that the backend itself makes.
-            with _compat.outside_function_mode():
+        if isinstance(outer := _compat.current_function_mode(), _SiteInterceptor):
+            if outer.route is self:  # another library's patch wraps this very route
+                return self._stock_forward(*args, **kwargs)
+            with _compat.outside_function_mode():  # the enclosing site would catch the backend's own calls
                 return self._run(*args, **kwargs)
         if isinstance(self.module, nn.MultiheadAttention) and any(
-            t.is_nested for t in _tensors(args, kwargs)
+            tensor.is_nested for tensor in _tensors(args, kwargs)
         ):
             raise AttentionError(f"A swapped nn.MultiheadAttention takes no nested tensors. {PAD_INSTEAD}")
-        router = _Router(self, args, kwargs)
-        with router:
+        interceptor = _SiteInterceptor(self, args, kwargs)
+        with interceptor:
             forward = self._stock_forward if self.patched_forward is None else self.patched_forward
             output = forward(*args, **kwargs)
-        if router.latest is None and not self.is_outer:
+        if interceptor.latest is None and not self.holds_sites:
             raise AttentionError(self._unreached_message())
         return output
-
-    def _is_running(self) -> bool:
-        mode = _compat.current_function_mode()
-        return isinstance(mode, _Router) and mode.route is self
 
     def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         own: Any = type(self.module)
         return getattr(own, "stock_forward", own.forward)(self.module, *args, **kwargs)
 
     def attend(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Serve an SDPA call that the module makes after it was given these arguments."""
+        """Serve an attention call that the module makes after it was given these arguments."""
         if isinstance(call.query, Proxy):
-            return self._record(call, _tensors(args, kwargs)[:1])
-        call, context = self.backend.with_plain_mask(call), self.context(call, args, kwargs)
+            return self._record_in_graph(call, _tensors(args, kwargs)[:1])
+        call, context = self.backend.with_plain_mask(call), self._context(call, args, kwargs)
         if self.observer is not None:
-            return self.observer(self.site, self.backend.in_context(context), call)
+            return self.observer(self.site.name, self.backend.in_context(context), call)
         return self.backend(call, context)
+
+    def weights(self, call: Call) -> Tensor | NoWeights:
+        return NoWeights() if self.backend.variant else softmax_weights(call)
 
     def attend_in_graph(self, arguments: tuple[Any, ...], given: list[Any], backend: nn.Module | None) -> Any:
         """What an FX graph runs. It passes the backend's module, so as to hold its parameters."""
         return self.attend(Call(*arguments), tuple(given), {})
 
-    def _record(self, call: Call, given: list[Any]) -> Proxy:
-        """One node in place of SDPA's. FX could not trace into a backend, which may look at shapes."""
+    def _record_in_graph(self, call: Call, given: list[Any]) -> Proxy:
+        """One FX node in place of SDPA's. FX could not trace into a backend, which may look at shapes."""
         tracer = call.query.tracer  # type: ignore[attr-defined]
         path, module = next(
             (name, module)
             for name, module in tracer.root.named_modules()
-            if module is self.module or vars(module).get(ROUTE) is self  # a graph that is traced again
+            if module is self.module or vars(module).get(_ROUTE) is self  # a graph that is traced again
         )
-        route = tracer.create_proxy("get_attr", f"{path}.{ROUTE}".lstrip("."), (), {})
+        route = tracer.create_proxy("get_attr", f"{path}.{_ROUTE}".lstrip("."), (), {})
         arguments = route, tuple(call), given if self.tracker else [], getattr(module, BACKEND, None)
-        return tracer.create_proxy("call_method", "attend_in_graph", arguments, {}, name=_SDPA.__name__)
+        name = "scaled_dot_product_attention"
+        return tracer.create_proxy("call_method", "attend_in_graph", arguments, {}, name=name)
 
-    def context(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context | None:
-        """For an SDPA call that the module makes after it was given these arguments."""
+    def _context(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context | None:
         if self.tracker is None:
             return None
         given = _tensors(args, kwargs)
@@ -120,7 +121,7 @@ class Route:
             if tokens.ndim == 2 or not self.module.batch_first:
                 tokens = tokens[None] if tokens.ndim == 2 else tokens.transpose(0, 1)
         tokens = tokens if tokens is not None and tokens.ndim == 3 else None
-        return self.tracker.context(self.description, tokens, call.key.shape[-2], is_self_attention)
+        return self.tracker.context(self.site, tokens, call.key.shape[-2], is_self_attention)
 
     def _unreached_message(self) -> str:
         if hasattr(self.module, "config"):
@@ -128,56 +129,71 @@ class Route:
         else:
             remedy = "Make it take its SDPA path, or leave it out with swap_attention(..., sites=[...])."
         return (
-            f"{self.site or 'The model'} ({type(self.module).__name__}) ran without calling "
+            f"{self.site.name or 'The model'} ({type(self.module).__name__}) ran without calling "
             f"scaled_dot_product_attention, so {self.backend.name}() was not used. {remedy}"
         )
 
 
+class _SiteInterceptor(Interceptor):
+    """The interceptor of one call of a swapped module."""
+
+    def __init__(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(lambda call: route.attend(call, args, kwargs), weights=route.weights)
+        self.route = route
+
+
 def route_of(module: nn.Module) -> Route | None:
     """The module's own route, if it is swapped."""
-    route = vars(module).get(ROUTE) or vars(module).get("forward")  # where earlier pickles have it
-    if not isinstance(route, Route):
-        return None
-    vars(module)[ROUTE] = own = route.for_module(module)
-    return own
+    if (route := vars(module).get(_ROUTE)) is not None:
+        route = vars(module)[_ROUTE] = route.for_module(module)
+    return route
 
 
 def add_route(module: nn.Module) -> Route:
     """Make the module run through its route, which is new unless it has one."""
-    route = vars(module)[ROUTE] = route_of(module) or Route(module)
-    if (patched := vars(module).pop("forward", None)) is not None and not isinstance(patched, Route):
-        route.patched_forward = patched
-    change_class(module)
+    route = vars(module)[_ROUTE] = route_of(module) or Route(module)
+    route.patched_forward = vars(module).pop("forward", route.patched_forward)
+    own: Any = type(module)
+    if hasattr(own, "stock_forward"):
+        return route
+    if parametrize.is_parametrized(module):  # its class must stay on top, to be taken off again
+        own.__bases__ = (_swapped(own.__bases__[0]),)
+    else:
+        module.__class__ = _swapped(own)
     return route
+
+
+@functools.cache
+def _swapped(stock: Any) -> Any:
+    class Swapped(stock):
+        attention_route: Any = None  # an instance that is built from this class is a stock one
+
+        def stock_forward(self, *args: Any, **kwargs: Any) -> Any:
+            return stock.forward(self, *args, **kwargs)
+
+        @functools.wraps(stock.forward)
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            if self.attention_route is None:
+                return self.stock_forward(*args, **kwargs)
+            return self.attention_route.for_module(self)(*args, **kwargs)
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _new, (stock,), self.__getstate__()
+
+        def __prepare_scriptable__(self) -> NoReturn:
+            raise AttentionError(
+                "torch.jit.script cannot compile a model whose attention is swapped: it would read the "
+                "stock attention's source. Use torch.export.export, torch.compile or torch.jit.trace."
+            )
+
+    for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+        setattr(Swapped, name, getattr(stock, name))
+    return Swapped
+
+
+def _new(stock: Any) -> nn.Module:
+    return object.__new__(_swapped(stock))
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [item for item in (*args, *kwargs.values()) if isinstance(item, (Tensor, Proxy))]
-
-
-class _Router(TorchFunctionMode):
-    def __init__(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__()
-        self.route, self.args, self.kwargs = route, args, kwargs
-        self.latest: Call | None = None
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is _SDPA:
-            self.latest = Call(*args, **kwargs)
-            return self.route.attend(self.latest, self.args, self.kwargs)
-        if func is _MULTI_HEAD:
-            return self._multi_head(args, kwargs)
-        if func is Tensor.unflatten:  # torch 2.9 cannot compile the method from inside a mode
-            return torch.unflatten(*args, **kwargs)
-        return func(*args, **kwargs)
-
-    def _multi_head(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tensor, Any]:
-        with self:
-            output, _ = _compat.multi_head_attention_body(*args, **without_weights(options))
-        if self.latest is None or not options["need_weights"]:
-            return output, None
-        average, is_batched = options["average_attn_weights"], output.ndim == 3
-        return output, weights_of(self.latest, self.route.backend, average=average, is_batched=is_batched)

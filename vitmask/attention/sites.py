@@ -1,48 +1,114 @@
-"""Find the modules of a model that compute attention, by reading what their `forward` refers to."""
+"""A model's attention sites: finding them, choosing among them, and describing each as a `Site`.
+
+Sites are found without running the model, by reading what each module's `forward` refers to.
+"""
 
 import dis
+import fnmatch
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from torch import nn
 
-from vitmask.attention.parameters import BACKEND, is_in_backend
+from vitmask.attention.context import Grid, Site
 from vitmask.errors import AttentionError
+
+BACKEND = "attention_backend"  # the child of a swapped module that holds its backend's parameters
 
 # Hugging Face modules look their attention function up in a registry.
 _LEADS_TO_SDPA = {"scaled_dot_product_attention", "multi_head_attention_forward", "ALL_ATTENTION_FUNCTIONS"}
 _PRODUCTS = ("@", "matmul", "bmm", "baddbmm", "mm", "einsum", "tensordot")
 _CALL_DEPTH = 4
+_HEADS = ("num_heads", "num_attention_heads", "heads", "n_heads", "n_head", "nhead")
+_HEAD_DIM = ("head_dim", "attention_head_size", "dim_head")
 
 
-def find_sites(model: nn.Module, *, allow_by_hand: bool = False) -> list[str]:
-    """Names of the modules that call SDPA. Attention that is computed by hand is an error, unless allowed."""
+def select_sites(model: nn.Module, wanted: Iterable[int | str] | None) -> tuple[list[str], list[str]]:
+    """The names of the `wanted` sites, and of all the model's.
+
+    An entry is an index, a glob pattern, or a module that holds sites. A module that is named exactly and
+    holds none counts as one. With None all are wanted, and attention that is computed by hand is an error.
+    """
     modules = {name: module for name, module in model.named_modules() if not is_in_backend(name)}
     mentions = {name: _names_reached_from_forward(module) for name, module in modules.items()}
-    sites = [name for name in modules if mentions[name].keys() & _LEADS_TO_SDPA]
-    by_hand = [name for name in modules if name not in sites and _is_attention(mentions[name])]
-    if sites and (allow_by_hand or not by_hand):
-        return sites
-    cause = "none of its modules calls torch's scaled_dot_product_attention"
-    remedy = "name the modules that do with swap_attention(model, fn, sites=[...])"
-    if by_hand:
-        first = f"{by_hand[0] or 'the model itself'} ({type(modules[by_hand[0]]).__name__})"
-        others = f", as do {len(by_hand) - 1} more modules" if len(by_hand) > 1 else ""
-        cause = f"{first} computes its attention by hand{others}, so no backend can reach it"
-    if sites:
-        remedy = f'swap only the {len(sites)} that do, with sites=["*"] or \'attention.sites=["*"]\''
-    raise AttentionError(
-        f"Cannot swap the attention of {type(model).__name__}: {cause}. Use a model whose attention modules "
-        f"all call scaled_dot_product_attention, such as timm's ViTs, or {remedy}."
-    )
+    found = [name for name in modules if mentions[name].keys() & _LEADS_TO_SDPA]
+    by_hand = [name for name in modules if name not in found and _is_attention(mentions[name])]
+    if wanted is not None:
+        wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
+        named = [name for name in modules if name in wanted and not any(contains(name, s) for s in found)]
+        found = [name for name in modules if name in found or name in named]
+    if not found or (by_hand and wanted is None):
+        raise AttentionError(_out_of_reach(model, found, by_hand))
+    if wanted == []:
+        raise AttentionError("attention.sites is empty. List one or more sites, or leave it out for all.")
+    chosen = {name for entry in wanted or ["*"] for name in _matching(found, entry)}
+    return [name for name in found if name in chosen], found
+
+
+def describe_site(module: nn.Module, name: str, all_sites: list[str], grid: Grid | None) -> Site:
+    """A module's `Site`, from the attributes that timm, torch, Hugging Face and most other attention have."""
+    linears = [
+        layer
+        for own, layer in module.named_modules()
+        if isinstance(layer, nn.Linear) and not is_in_backend(own)
+    ]
+    heads, head_dim = _first_number(module, _HEADS), _first_number(module, _HEAD_DIM)
+    dim = _first_number(module, ("embed_dim",)) or (linears[0].in_features if linears else None)
+    if head_dim is None and heads and dim:
+        qkv: Any = getattr(module, "qkv", None)
+        head_dim = (qkv.out_features // 3 if isinstance(qkv, nn.Linear) else dim) // heads
+    return Site(name, all_sites.index(name), len(all_sites), heads, head_dim, dim, grid)
+
+
+def is_in_backend(name: str) -> bool:
+    """Whether a module's name or a state key belongs to a backend."""
+    return BACKEND in name.split(".")
 
 
 def contains(outer: str, inner: str) -> bool:
     """Whether the module named `inner` is `outer` or lies inside it."""
     return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
+def _matching(found: list[str], entry: int | str) -> list[str]:
+    if entry in found:
+        return [str(entry)]
+    if type(entry) is int:
+        matches = [found[entry]] if -len(found) <= entry < len(found) else []
+    else:
+        matches = [
+            name for name in found if fnmatch.fnmatchcase(name, str(entry)) or contains(str(entry), name)
+        ]
+    if not matches:
+        listed = ", ".join(found if len(found) <= 4 else [*found[:2], "...", *found[-2:]])
+        raise AttentionError(
+            f"{entry!r} in attention.sites matches none of the model's {len(found)} sites ({listed}). "
+            'List indices such as [-2,-1], or patterns such as ["blocks.1*"].'
+        )
+    return matches
+
+
+def _out_of_reach(model: nn.Module, found: list[str], by_hand: list[str]) -> str:
+    cause = "none of its modules calls torch's scaled_dot_product_attention"
+    remedy = "name the modules that do with swap_attention(model, fn, sites=[...])"
+    if by_hand:
+        first = f"{by_hand[0] or 'the model itself'} ({type(model.get_submodule(by_hand[0])).__name__})"
+        others = f", as do {len(by_hand) - 1} more modules" if len(by_hand) > 1 else ""
+        cause = f"{first} computes its attention by hand{others}, so no backend can reach it"
+    if found:
+        remedy = f'swap only the {len(found)} that do, with sites=["*"] or \'attention.sites=["*"]\''
+    return (
+        f"Cannot swap the attention of {type(model).__name__}: {cause}. Use a model whose attention modules "
+        f"all call scaled_dot_product_attention, such as timm's ViTs, or {remedy}."
+    )
+
+
+def _first_number(module: nn.Module, names: Iterable[str]) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
 
 
 def _is_attention(mentions: Counter[str]) -> bool:

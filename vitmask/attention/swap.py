@@ -1,19 +1,19 @@
-"""`swap_attention`: send a model's SDPA calls to a backend, without touching any other model."""
+"""`swap_attention`: send a model's attention to a backend, without touching any other model."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from vitmask.attention.adapter import Adapter, built_for, is_class
+from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Grid, Site
-from vitmask.attention.parameters import BACKEND, NoWeightDecay
+from vitmask.attention.interceptor import Interceptor
 from vitmask.attention.routes import Observer, Route, add_route, route_of
-from vitmask.attention.site_choice import choose_sites, describe_site
-from vitmask.attention.sites import contains, find_sites
+from vitmask.attention.sites import BACKEND, contains, describe_site, select_sites
 from vitmask.attention.tokens import TokenTracker, usual_grid
 from vitmask.errors import AttentionError
 
@@ -46,32 +46,7 @@ def swap_attention(
         grid: The (rows, columns) of the patches, for a model that cannot tell them.
         prefix_tokens: How many tokens come before the patches, for a model that cannot tell that.
     """
-    names, all_sites = _site_names(model, sites, is_plain=not is_class(fn) and not Adapter(fn).takes_context)
-    swap_sites(
-        model,
-        fn,
-        names,
-        all_sites,
-        variant=variant,
-        reference=reference,
-        grid=grid,
-        prefix_tokens=prefix_tokens,
-    )
-    return model
-
-
-def swap_sites(
-    model: nn.Module,
-    fn: Backend,
-    names: list[str],
-    all_sites: list[str],
-    *,
-    variant: bool = False,
-    reference: Backend | None = None,
-    grid: Grid | None = None,
-    prefix_tokens: int | None = None,
-) -> None:
-    """`swap_attention` for sites that are found already: `names`, among all of the model's."""
+    names, all_sites = select_sites(model, sites)
     modules = dict(model.named_modules())
     if any(isinstance(modules[name], torch.fx.GraphModule) for name in names):
         raise AttentionError(
@@ -91,8 +66,7 @@ def swap_sites(
 
     routes = _routes(model)
     for name, route in routes.items():
-        route.is_inner = any(contains(other, name) for other in routes if other != name)
-        route.is_outer = any(contains(name, other) for other in routes if other != name)
+        route.holds_sites = any(contains(name, other) for other in routes if other != name)
     for name, module in modules.items():
         if isinstance(module, nn.TransformerEncoder) and any(contains(name, site) for site in names):
             module.use_nested_tensor = False  # in eval, it would hand nested tensors to a fused layer
@@ -100,6 +74,7 @@ def swap_sites(
         tracker = track_tokens(model)
         tracker.supplied_grid = grid
         tracker.prefix_tokens = tracker.prefix_tokens if prefix_tokens is None else prefix_tokens
+    return model
 
 
 def attention_sites(model: nn.Module) -> list[str]:
@@ -113,55 +88,46 @@ def track_tokens(model: nn.Module) -> TokenTracker:
     tracker = next((route.tracker for route in routes.values() if route.tracker), None)
     tracker = tracker or TokenTracker(model, first_site=next(iter(routes)))
     for route in routes.values():
-        route.tracker = tracker if hasattr(route, "description") else None
+        route.tracker = tracker
     return tracker
 
 
 @contextmanager
 def observing(model: nn.Module, observer: Observer) -> Iterator[None]:
-    """While active, `observer(site, backend, call)` runs in place of each `backend(call)`."""
-    routes = _routes(model).values()
-    for route in routes:
-        route.observer = observer
-    try:
+    """While active, `observer(site, backend, call)` runs in place of each attention call of the model.
+
+    In a model that was never swapped, the backend is torch's SDPA.
+    """
+    with ExitStack() as stack:
+        for route in (routes := _routes(model)).values():
+            route.observer = observer
+            stack.callback(setattr, route, "observer", None)
+        if not routes:
+            running, backend = _follow_running_modules(model, stack), Adapter(sdpa)
+            stack.enter_context(Interceptor(lambda call: observer(running[-1], backend, call)))
         yield
-    finally:
-        for route in routes:
-            route.observer = None
 
 
-def _site_names(
-    model: nn.Module, wanted: Iterable[int | str] | None, *, is_plain: bool
-) -> tuple[list[str], list[str]]:
-    """The sites to swap, and all of the model's. A module that is named exactly counts as a site."""
-    if wanted is None:
-        return (found := find_sites(model)), found
-    wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
-    modules = dict(model.named_modules())
-    named, others = [entry for entry in wanted if entry in modules], [e for e in wanted if e not in modules]
-    try:
-        found = find_sites(model, allow_by_hand=True)
-    except AttentionError:
-        if others or not named:
-            raise
-        found = []
-    # A module that only holds sites can catch their calls itself, but has no Site, and loses to their routes.
-    inner = set(found) if not is_plain else set(found) & set(_routes(model))
-    holders = [
-        name for name in named if name not in found and any(contains(str(name), site) for site in inner)
-    ]
-    named, others = [name for name in named if name not in holders], [*others, *holders]
-    chosen = {*named, *(choose_sites(found, others) if others or not named else ())}
-    return [name for name in modules if name in chosen], [
-        name for name in modules if name in {*found, *chosen}
-    ]
+def _follow_running_modules(model: nn.Module, stack: ExitStack) -> list[str]:
+    """A list that holds the names of the modules whose `forward` has not returned yet."""
+    running = [""]
+
+    def leave(*hook: Any) -> None:
+        running.pop()
+
+    for name, module in model.named_modules():
+        # torch's other layers hold no attention, and hooks on them would be a sixth of a small probe.
+        if isinstance(module, nn.MultiheadAttention) or not type(module).__module__.startswith("torch.nn."):
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)))
+            stack.enter_context(module.register_forward_hook(leave, always_call=True))
+    return running
 
 
 def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, *, is_shared: bool) -> None:
     if route_of(module) is None:
         _leave_shortcuts(module)
     route = add_route(module)
-    route.site, route.description, route.backend = site.name, site, backend
+    route.site, route.backend = site, backend
     if hasattr(module, BACKEND):
         delattr(module, BACKEND)
     # A method of the model itself, or of a module around it, has its parameters in place already.
@@ -171,7 +137,7 @@ def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, 
         owner.to(weight.device, None if is_shared or not weight.is_floating_point() else weight.dtype)
     module.add_module(BACKEND, owner.train(module.training))
     if backend.parameters():
-        vars(model)["no_weight_decay"] = NoWeightDecay(model)
+        vars(model)["no_weight_decay"] = _NoWeightDecay(model)
 
 
 def _routes(model: nn.Module) -> dict[str, Route]:
@@ -189,3 +155,29 @@ def _leave_shortcuts(module: nn.Module) -> None:
 
 def _do_nothing(module: nn.Module, args: tuple[Any, ...]) -> None:
     return None
+
+
+class _NoWeightDecay:
+    """The `no_weight_decay` method that timm's optimisers read: the model's own names, and its backends'."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self) -> set[str]:
+        names = set(getattr(type(self.model), "no_weight_decay", lambda model: ())(self.model))
+        for name, module in self.model.named_modules():
+            if name.rpartition(".")[2] == BACKEND:
+                names |= {f"{name}.{key}" for key in _spared_from_decay(module)}
+        return names
+
+
+def _spared_from_decay(backend: nn.Module) -> set[str]:
+    """The parameters that a backend's `no_weight_decay()` names, or else all but its layers' kernels.
+
+    Gates, sinks, temperatures and bias tables mean something by their size, so they should not shrink.
+    """
+    if hasattr(backend, "no_weight_decay"):
+        return set(backend.no_weight_decay())  # type: ignore[operator]
+    layers = (nn.Linear, nn.Conv1d, nn.Conv2d)
+    kernels = {f"{name}.weight" for name, layer in backend.named_modules() if isinstance(layer, layers)}
+    return {name for name, _ in backend.named_parameters() if name not in kernels or "gate" in name}

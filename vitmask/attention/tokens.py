@@ -19,7 +19,7 @@ class _Patches(NamedTuple):
 
 
 class TokenTracker:
-    """What the user supplies counts first, then what the embedding shows, then what the model states."""
+    """The source of contexts. What the user supplies counts first, then the embedding, then the model."""
 
     def __init__(self, model: nn.Module, first_site: str) -> None:
         self.supplied_grid: Grid | None = None
@@ -67,7 +67,7 @@ class TokenTracker:
         return Context(site, input, prefix, grid, positions)
 
     def _of_this_pass(self) -> _Patches:
-        """Gradient checkpointing runs a pass again in backward, when others may have come in between."""
+        """The patches of the running pass, which checkpointing may be recomputing after several others."""
         if torch.compiler.is_compiling():
             return self.latest
         if (moment := autograd_clock_of_recomputed_pass()) is None:
