@@ -1,11 +1,12 @@
 """What vitmask prints. Nothing here reads markup, so paths and names stay as they are."""
 
 import errno
+import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +14,7 @@ from typing import IO, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+WARNINGS_FILE = "VITMASK_WARNINGS_FILE"  # a variable that names a file which also gets each warning, as JSON
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
@@ -72,6 +74,9 @@ def say(text: str, style: str | None = None) -> None:
 
 def warn(text: str) -> None:
     errors.print(printable(f"Warning: {text}"), style="yellow", soft_wrap=True)
+    if path := os.environ.get(WARNINGS_FILE):
+        with suppress(OSError), open(path, "a") as file:
+            print(json.dumps(text), file=file)
 
 
 def report(error: str, traceback: str = "") -> None:
@@ -80,12 +85,12 @@ def report(error: str, traceback: str = "") -> None:
 
 
 def printable(text: str) -> str:
-    """File names need not be valid UTF-8."""
+    """The text with escapes for what is not valid UTF-8, as a file name may hold."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:
-    """`a, b, c and 7 more`"""
+    """A short list of names, such as `a, b, c and 7 more`."""
     remaining = iter(names)
     shown = ", ".join(islice(remaining, limit))
     more = sum(1 for _ in remaining)
@@ -93,19 +98,15 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
     minutes = round(seconds / 60)
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{minutes} min"
-        if minutes < 120
-        else f"{minutes / 60:.1f} h"
-    )
+    return f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
 
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, note="")`. A terminal gets a bar, and a log file a line now and then."""
+    """A progress bar, or in a log file a line now and then. It yields `update(done, note="")`."""
     if not shown:
         yield lambda done, note="": None
         return
