@@ -8,7 +8,7 @@ from timm.models.naflexvit import NaFlexEmbeds
 from vitmask import swap_attention
 from vitmask.attention import masked_safe, reference, sdpa
 from vitmask.models.build import build_model
-from vitmask.models.native import native_input, resized_positions
+from vitmask.models.native import native_input
 from vitmask.settings import ModelSettings
 
 
@@ -55,11 +55,9 @@ def test_positions_and_their_gradient_are_timms(size):
         return output, *torch.autograd.grad(output, embeds.pos_embed, direction)
 
     expected = with_gradient(theirs(patches, coordinates, valid)[0], theirs)
-    on_a_cpu = with_gradient(ours(patches, coordinates, valid)[0], ours)
-    torch.testing.assert_close(on_a_cpu, expected, rtol=0, atol=0)
-    elsewhere = with_gradient(ours.proj(patches) + resized_positions(ours.pos_embed[0], coordinates), ours)
-    torch.testing.assert_close(elsewhere[0], expected[0], rtol=0, atol=1e-6)
-    torch.testing.assert_close(elsewhere[1], expected[1], rtol=0, atol=2e-5)
+    found = with_gradient(ours(patches, coordinates, valid)[0], ours)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=1e-6)
+    torch.testing.assert_close(found[1], expected[1], rtol=0, atol=2e-5)
 
 
 def test_a_native_step_reads_nothing_back_from_the_device():

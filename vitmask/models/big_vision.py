@@ -1,4 +1,4 @@
-"""What the plain ViT of big_vision has and timm's lacks."""
+"""big_vision's plain ViT on top of timm's: sine-cosine positions, a tanh head and its initialisation."""
 
 from collections import OrderedDict
 from typing import Any
@@ -43,6 +43,7 @@ def use_sincos_positions(model: Any) -> None:
 
 
 def add_pre_logits(model: Any) -> None:
+    """Put a linear layer and a tanh before the classifier."""
     _require_vit(model, "pre_logits")
     width = model.head.in_features
     model.head = nn.Sequential(OrderedDict(pre_logits=nn.Linear(width, width), act=nn.Tanh(), fc=model.head))

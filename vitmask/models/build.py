@@ -1,6 +1,7 @@
 """Build the model that the settings describe: one of timm's, or the user's own."""
 
 import difflib
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -8,12 +9,15 @@ import timm
 import torch
 from timm.layers import to_2tuple
 from timm.models.naflexvit import NaFlexEmbeds, NaFlexVit
-from torch import nn
+from torch import Tensor, nn
 
 from vitmask.errors import ConfigError
 from vitmask.models import big_vision
 from vitmask.models._compat import EmbedsWithoutWaiting
-from vitmask.settings import ModelSettings
+from vitmask.models.loading import choose_design
+from vitmask.models.native import example_input
+from vitmask.models.weights import read_weights
+from vitmask.settings import ModelSettings, Settings
 from vitmask.settings.keys import unknown_key
 from vitmask.settings.limits import MAX_PATCHES
 from vitmask.targets import Instantiate, parameters_of
@@ -55,6 +59,34 @@ def build_model(
     return model
 
 
+def example_model(
+    settings: Settings, device: torch.device, instantiate: Instantiate
+) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """A fresh model, and a function that runs it on two made-up images. Weights lend only their design."""
+    weights = read_weights(settings.model.weights) if settings.model.weights else None
+    design = ModelSettings.parse(choose_design(settings.model, weights, settings.data.image_size))
+    torch.manual_seed(settings.seed)
+    native = settings.input.name == "native"
+    model = build_model(design, outputs=10, native=native, instantiate=instantiate).to(device)
+    size = to_2tuple(settings.data.image_size or stated_input(model).get("input_size", (3, 224, 224))[1:])
+    images: Any = torch.randn(2, 3, *size, device=device)
+    if native:
+        images = example_input(model, size, device, mask_queries=settings.input.mask_queries)
+    return model, lambda: model(images)
+
+
+@torch.no_grad()
+def nudge_weights(model: nn.Module, seed: int) -> None:
+    """Move every weight one unit in the last place, up or down at random, for `attention=control`.
+
+    Zeros stay: their neighbours are subnormal, which slows a CPU and changes nothing.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        direction = torch.where(torch.rand(parameter.shape, generator=generator) < 0.5, -torch.inf, torch.inf)
+        parameter.copy_(torch.where(parameter == 0, parameter, parameter.nextafter(direction.to(parameter))))
+
+
 def timm_arguments(settings: ModelSettings, native: bool) -> tuple[str, dict[str, Any]]:
     """The name and the arguments for `timm.create_model`."""
     name, arguments = settings.name, settings.arguments
@@ -77,7 +109,7 @@ def stated_input(model: nn.Module) -> dict[str, Any]:
 def _own_model(
     settings: ModelSettings, outputs: int, instantiate: Instantiate
 ) -> tuple[nn.Module, ModelSettings]:
-    """The model, and the settings that are left to apply: one that its signature names is its own."""
+    """The user's model, and the settings left to apply: those that its signature does not name."""
     assert settings.target is not None
     named = parameters_of(settings.target, "model._target_")
     taken = {
@@ -119,7 +151,7 @@ def _timm_model(settings: ModelSettings, outputs: int, native: bool) -> nn.Modul
 
 
 def _require_room(settings: ModelSettings, name: str, arguments: dict[str, Any]) -> None:
-    """Keys that are each within their limits may together ask for too much. The meta device takes nothing."""
+    """Refuses a model that is too large for this machine, by building it on the meta device first."""
     try:
         with torch.random.fork_rng([]), torch.device("meta"):
             model = timm.create_model(name, **arguments)

@@ -29,14 +29,13 @@ def export(weights: Weights, folder: Path) -> None:
     if extra := [key for key in weights.state if is_in_backend(key)]:
         raise _refusal(f"its attention has weights of its own, such as {extra[0]}")
     assert weights.outputs is not None
-    native = any(key.startswith("embeds.") for key in weights.state)
-    model = build_model(settings, weights.outputs, native=native).eval()
+    model = build_model(settings, weights.outputs, native=weights.is_native).eval()
     model.load_state_dict(weights.state)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
         (draft := Path(scratch) / "export").mkdir()
-        config = _config(model, weights, *timm_arguments(settings, native))
+        config = _config(model, weights, *timm_arguments(settings, weights.is_native))
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         tensors = {key: tensor.contiguous().clone() for key, tensor in weights.state.items()}
         (draft / "model.safetensors").write_bytes(safetensors.torch.save(tensors))
@@ -48,7 +47,7 @@ def _config(model: nn.Module, weights: Weights, name: str, arguments: dict[str, 
     stated, preprocessing = stated_input(model), weights.preprocessing
     pretrained = {key: stated[key] for key in ("input_size", "fixed_input_size", "first_conv", "classifier")}
     pretrained |= {key: preprocessing[key] for key in ("mean", "std", "interpolation", "crop_pct")}
-    pretrained["crop_mode"] = "squash" if preprocessing.get("squash") else "center"
+    pretrained["crop_mode"] = "squash" if preprocessing["squash"] else "center"
     return {
         "architecture": name.partition(".")[0],
         "num_classes": weights.outputs,

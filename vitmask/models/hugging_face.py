@@ -1,7 +1,7 @@
-"""Hugging Face's ViTModel and ViTForImageClassification, in timm's terms."""
+"""Convert the weights and configs of Hugging Face transformers' ViT to timm's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,37 +30,35 @@ _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 
 
 def is_vit(state: dict[str, Tensor]) -> bool:
+    """Whether a state dict has the keys of transformers' ViT."""
     return any(key.removeprefix("vit.").startswith("embeddings.patch_embeddings.") for key in state)
 
 
-def split_off_unused(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
-    """Without the parts that their own classifier leaves out too, and the names of those."""
-    unused = [key for key in state if _UNUSED.match(key)]
-    return {key: tensor for key, tensor in state.items() if key not in unused}, unused
-
-
-def class_names(id2label: Mapping[Any, Any] | None) -> list[str] | None:
-    """None for the placeholders LABEL_0, LABEL_1 and so on."""
-    by_index = {str(index): str(name) for index, name in (id2label or {}).items()}
+def class_names(labels: Mapping[Any, Any] | Sequence[Any] | None) -> list[str] | None:
+    """The names in an `id2label` or a list. None if they are only the placeholders LABEL_0, LABEL_1..."""
+    pairs = labels.items() if isinstance(labels, Mapping) else enumerate(labels or ())
+    by_index = {str(index): str(name) for index, name in pairs}
     names = [by_index.get(str(index), f"LABEL_{index}") for index in range(len(by_index))]
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
-def to_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
+def to_timm(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """The state dict with timm's keys, and the keys that were left out, as their own classifier does."""
+    renamed, unused = {}, [key for key in state if _UNUSED.match(key)]
     for key, tensor in state.items():
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
+        if key not in unused:
+            for pattern, replacement in _RENAMES:
+                key = re.sub(pattern, replacement, key)
+            renamed[key] = tensor
     for query in [key for key in renamed if ".attn.q." in key]:
         parts = [query.replace(".q.", f".{part}.") for part in "qkv"]
         if all(part in renamed for part in parts):  # otherwise loading reports the strays
             renamed[query.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
-    return renamed
+    return renamed, unused
 
 
 def design(config: dict[str, Any], source: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model settings that rebuild it, and those among them that any model needs to give its results."""
+    """The model settings for a config.json, and those among them that hold whichever model is named."""
     if config.get("model_type", "vit") != "vit":
         raise WeightsError(
             f"{source} is a Hugging Face `{config['model_type']}` model, and only `vit` is mapped to timm. "
@@ -85,7 +83,7 @@ def design(config: dict[str, Any], source: str) -> tuple[dict[str, Any], dict[st
 
 
 def preprocessing(config: dict[str, Any]) -> dict[str, Any]:
-    """Their image processor squashes the whole image to size; the defaults are its own."""
+    """The fields of Preprocessing for a ViTImageProcessor, which squashes the whole image to size."""
     normalises = config.get("do_normalize", True)
     mean, std = (
         config.get(key, 0.5) if normalises else off for key, off in (("image_mean", 0.0), ("image_std", 1.0))

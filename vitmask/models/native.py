@@ -1,6 +1,7 @@
-"""The input that timm's NaFlexVit takes for a padded batch of patches, and its positions."""
+"""`input=native` on timm's NaFlexVit: a padded batch of patches, and its position embeddings."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor
 def native_input(
     patches: Tensor, coordinates: Tensor, valid: Tensor, *, prefix_tokens: int, mask_queries: bool
 ) -> dict[str, Tensor]:
-    """`patches` is (B, N, D), `coordinates` (B, N, 2) and `valid` (B, N)."""
+    """NaFlexVit's input, from `patches` (B, N, D), `coordinates` (B, N, 2) and `valid` (B, N)."""
     live = F.pad(valid, (prefix_tokens, 0), value=True)
     mask = live[:, None, None, :]
     if mask_queries:
@@ -23,6 +24,21 @@ def native_input(
         "patch_valid": valid,
         "attn_mask": mask,
     }
+
+
+def example_input(
+    model: Any, size: tuple[int, int], device: torch.device, *, mask_queries: bool
+) -> dict[str, Tensor]:
+    """Random patches for an image of `size` and for a shorter one, so that there is padding."""
+    side = model.embeds.patch_size[0]
+    rows, columns = (torch.arange(length // side, device=device) for length in size)
+    grid = torch.cartesian_prod(rows, columns)
+    valid = torch.stack([grid[:, 0] >= 0, grid[:, 0] <= len(rows) // 2])
+    patches = torch.randn(*valid.shape, 3 * side * side, device=device)
+    prefix = model.num_prefix_tokens
+    return native_input(
+        patches, grid.expand(2, -1, -1), valid, prefix_tokens=prefix, mask_queries=mask_queries
+    )
 
 
 def resized_positions(table: Tensor, coordinates: Tensor) -> Tensor:

@@ -1,170 +1,205 @@
-"""Read weights, and what comes with them. Nothing here runs pickled code."""
+"""Pretrained weights from a run, a file, a folder or the Hugging Face Hub, and what is known about them."""
 
-import argparse
-import errno
-import pickle
+import json
 import re
-import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
+import timm
 from torch import Tensor
 
 from vitmask.errors import WeightsError
 from vitmask.models import hugging_face
-from vitmask.models.hub import find_weights
-from vitmask.terminal import some_of
+from vitmask.models.checkpoint import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT  # FORWARD
+from vitmask.models.checkpoint import DamagedWeightsError as DamagedWeightsError  # FORWARD
+from vitmask.models.checkpoint import read_checkpoint
+from vitmask.models.checkpoint import read_checkpoint as read_tensors  # FORWARD
+from vitmask.terminal import warn
 
-CHECKPOINT_FORMAT = 1
 CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_PREPROCESSING = ("mean", "std", "interpolation", "crop_pct")
-_NOT_THE_FILES_FAULT = (errno.EACCES, errno.EIO, errno.ENOMEM, errno.ESTALE)
-
-
-class DamagedWeightsError(WeightsError):
-    """The file is gone, or was read and is not what it should be."""
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tar", ".npz")
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A state dict, and whatever its source says about the model that it belongs to."""
+    """A state dict with timm's keys, and whatever its source says about the model that it belongs to."""
 
     source: str
     state: dict[str, Tensor]
     design: dict[str, Any] = field(default_factory=dict)  # model settings that rebuild the architecture
-    required: dict[str, Any] = field(default_factory=dict)  # those that hold whichever model is named
-    heads: int | None = None  # no tensor's shape shows it
-    preprocessing: dict[str, Any] = field(default_factory=dict)
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # fields of Preprocessing
     classes: list[str] | None = None  # one name for each of the classifier's outputs
-    hugging_face: bool = False  # if so, the name in `design` is only a base to build on
+    heads: int | None = None  # attention heads, which no tensor's shape shows
     attention: dict[str, Any] | None = None  # the settings of the backend that they were trained with
+    required: dict[str, Any] = field(default_factory=dict)  # model settings that hold for any model named
+    hugging_face: bool = False  # if so, the name in `design` is only a base to build on
     unused: list[str] = field(default_factory=list)  # keys of the source that no classifier has a use for
 
     @property
     def outputs(self) -> int | None:
         """The number of classes; None if there is no classifier."""
-        found = next((len(tensor) for key, tensor in self.state.items() if CLASSIFIER.fullmatch(key)), None)
-        return found or (len(self.classes or ()) if "_target_" in self.design else None)
+        return _outputs_of(self.state) or (len(self.classes or ()) if "_target_" in self.design else None)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether they are a NaFlexVit's, as `input=native` trains."""
+        return any(key.startswith("embeds.") for key in self.state)
 
 
 def read_weights(source: str, *, use_ema: bool = False) -> Weights:
     """`source` is a file, a folder, a run directory, a Hub id or a timm name with its tag."""
-    file, documents = find_weights(source)
-    content = read_tensors(file)
+    file, config, processor = _on_disk(Path(source)) if Path(source).exists() else _on_hub(source)
+    content = read_checkpoint(file)
     if "vitmask" in content:
         return from_checkpoint(content, source, use_ema=use_ema)
     state = _state_in(content, source, use_ema)
-    config = documents.get("config.json", {})
     if "model_type" in config or hugging_face.is_vit(state):
-        state, unused = hugging_face.split_off_unused(state)
-        weights = Weights(
-            source,
-            hugging_face.to_timm(state),
-            *hugging_face.design(config, source),
-            heads=config.get("num_attention_heads"),
-            preprocessing=hugging_face.preprocessing(documents.get("preprocessor_config.json", {})),
-            hugging_face=True,
-            unused=unused,
-        )
-        return _with_classes(weights, hugging_face.class_names(config.get("id2label")))
-    if "architecture" not in config:
-        return Weights(source, state)
-    stated = config.get("pretrained_cfg", config)
-    design = {"name": config["architecture"], **config.get("model_args", {})}
-    preprocessing = {key: stated[key] for key in _PREPROCESSING if key in stated}
-    preprocessing["squash"] = stated.get("crop_mode") == "squash"
-    names = config.get("label_names") or config.get("labels")  # the second is timm's earlier key
-    names = hugging_face.class_names(names) if isinstance(names, dict) else names
-    return _with_classes(Weights(source, state, design, preprocessing=preprocessing), names)
-
-
-def _with_classes(weights: Weights, names: list[str] | None) -> Weights:
-    if not names or weights.outputs is None:
-        return weights
-    if len(names) != weights.outputs:
-        raise WeightsError(
-            f"The config.json of {weights.source} names {len(names):,} classes, and its classifier has "
-            f"{weights.outputs:,} outputs. Correct the names, or remove them."
-        )
-    return replace(weights, classes=list(map(str, names)))
+        return _from_transformers(source, state, config, processor)
+    return _from_timm(source, state, config) if "architecture" in config else Weights(source, state)
 
 
 def from_checkpoint(checkpoint: dict[str, Any], source: str, *, use_ema: bool = False) -> Weights:
-    if checkpoint["format"] > CHECKPOINT_FORMAT:
-        raise WeightsError(
-            f"{source} has checkpoint format {checkpoint['format']}, and this vitmask reads up to "
-            f"{CHECKPOINT_FORMAT}. Upgrade vitmask."
-        )
-    about = checkpoint["vitmask"]
+    """The weights in a vitmask checkpoint that `read_checkpoint` has read."""
+    about = {
+        key: checkpoint["vitmask"][key]
+        for key in ("design", "preprocessing", "classes", "heads", "attention")
+    }
     required = {key: value for key, value in about["design"].items() if key in ("norm_eps", "act_layer")}
-    state = _state_in(checkpoint, source, use_ema)
+    return Weights(source, _state_in(checkpoint, source, use_ema), **about, required=required)
+
+
+def unwrapped(keys: Iterable[str]) -> list[str]:
+    """State keys without what torch.compile, activation checkpointing, DDP or a Lightning module add."""
+    names = [_INNER_WRAPPERS.sub("", key) for key in keys]
+    while names and any(all(name.startswith(outer) for name in names) for outer in ("module.", "model.")):
+        names = [name.partition(".")[2] for name in names]
+    return names
+
+
+def _from_transformers(
+    source: str, state: dict[str, Tensor], config: dict[str, Any], processor: dict[str, Any]
+) -> Weights:
+    design, required = hugging_face.design(config, source)
+    state, unused = hugging_face.to_timm(state)
     return Weights(
         source,
         state,
-        about["design"],
-        required,
-        about["heads"],
-        about["preprocessing"],
-        about["classes"],
-        attention=about.get("attention"),
+        design,
+        hugging_face.preprocessing(processor),
+        _class_names(config.get("id2label"), state, source),
+        heads=config.get("num_attention_heads"),
+        required=required,
+        hugging_face=True,
+        unused=unused,
     )
 
 
-def read_tensors(file: Path) -> dict[str, Any]:
-    try:
-        if file.suffix == ".safetensors":
-            return dict(safetensors.torch.load_file(file))
-        _require_checksums(file)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm's train script saves one
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise DamagedWeightsError(
-            f"{file} is not plain tensors, and loading other pickled objects could run code. If you trust "
-            "it, load it yourself and save its state_dict with torch.save or safetensors."
-        ) from None
-    except Exception as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT:
-            raise WeightsError(
-                f"{file} cannot be read now ({error!r:.200}). Mend that and try again, or move the file away."
-            ) from None
-        others = sorted(other.name for other in file.parent.glob("*.ckpt") if other != file)
-        raise DamagedWeightsError(
-            f"{file} is damaged or is not a weights file ({error!r:.200}). Copy it again"
-            + (f", or name another file of that folder: {some_of(others)}." if others else ".")
-        ) from None
-    if not isinstance(content, dict):
-        raise WeightsError(f"{file} holds a {type(content).__name__}. Save model.state_dict() instead.")
-    return content
+def _from_timm(source: str, state: dict[str, Tensor], config: dict[str, Any]) -> Weights:
+    stated = config.get("pretrained_cfg", config)
+    design = {"name": config["architecture"], **config.get("model_args", {})}
+    preprocessing = {
+        key: stated[key] for key in ("mean", "std", "interpolation", "crop_pct") if key in stated
+    }
+    preprocessing["squash"] = stated.get("crop_mode") == "squash"
+    names = config.get("label_names") or config.get("labels")  # the second is timm's earlier key
+    return Weights(source, state, design, preprocessing, _class_names(names, state, source))
 
 
-def _require_checksums(file: Path) -> None:
-    """torch.load ignores those of the zip. torch.save can be told to write none."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if any(member.CRC for member in archive.infolist()) and (name := archive.testzip()):
-                raise ValueError(f"the checksum of {name} is wrong")
+def _class_names(stated: Any, state: dict[str, Tensor], source: str) -> list[str] | None:
+    names, outputs = hugging_face.class_names(stated), _outputs_of(state)
+    if names and outputs and len(names) != outputs:
+        raise WeightsError(
+            f"The config.json of {source} names {len(names):,} classes, and its classifier has "
+            f"{outputs:,} outputs. Correct the names, or remove them."
+        )
+    return names if outputs else None
+
+
+def _outputs_of(state: dict[str, Tensor]) -> int | None:
+    return next((len(tensor) for key, tensor in state.items() if CLASSIFIER.fullmatch(key)), None)
 
 
 def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, Tensor]:
     keys = ("state_dict_ema", "model_ema") if use_ema else ("state_dict", "model")
-    state = next(
-        (content[key] for key in keys if isinstance(content.get(key), dict)), None if use_ema else content
-    )
-    if state is None:
+    found = [content[key] for key in keys if isinstance(content.get(key), dict)]
+    if use_ema and not found:
         raise WeightsError(f"{source} has no averaged weights. Leave out model.use_ema.")
+    state = found[0] if found else content
     if not state or not all(isinstance(value, Tensor) for value in state.values()):
         raise WeightsError(f"Found no weights in {source}. Save them at the top level or under `state_dict`.")
     return dict(zip(unwrapped(state), state.values(), strict=True))
 
 
-def unwrapped(keys: Iterable[str]) -> list[str]:
-    """Without what torch.compile and checkpointing add anywhere, and DDP or a Lightning module in front."""
-    names = [_INNER_WRAPPERS.sub("", key) for key in keys]
-    while names and any(all(name.startswith(outer) for name in names) for outer in ("module.", "model.")):
-        names = [name.partition(".")[2] for name in names]
-    return names
+# Each of the two gives the weights file, and the content of config.json and preprocessor_config.json.
+
+
+def _on_disk(path: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    names = (*_HUB_FILES, "checkpoints/last.ckpt")
+    file = next((path / name for name in names if (path / name).is_file()), path)
+    if file.is_dir():
+        raise WeightsError(f"{path} has none of {', '.join(names)}. Name the file.")
+    if file.name not in _HUB_FILES:  # only those names vouch that the JSON beside a file is about it
+        return file, {}, {}
+    return file, _json(file.with_name("config.json")), _json(file.with_name("preprocessor_config.json"))
+
+
+def _on_hub(source: str) -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    repository, _, revision = source.removeprefix("hf-hub:").removeprefix("hf_hub:").partition("@")
+    if timm.is_model(repository) and "." in repository:
+        repository = f"timm/{repository}"
+    if repository.count("/") != 1 or repository.startswith(("/", ".", "~")) or repository.endswith(_SUFFIXES):
+        raise WeightsError(
+            f"There is no file {source}. model.weights is a path, or a Hub id such as owner/name."
+        )
+    download = partial(_download, repository, revision or None)
+    config, processor = _json(download("config.json")) or _config_in_timm(repository), {}
+    if "model_type" in config:
+        hugging_face.design(config, source)  # refuses other architectures before the large download
+        processor = _json(download("preprocessor_config.json"))
+    if (file := next(filter(None, map(download, _HUB_FILES)), None)) is None:
+        raise WeightsError(
+            f"{source} is not a local path, and neither the Hugging Face Hub nor its cache gave its "
+            f"{' or '.join(_HUB_FILES)}. Check the name and your connection, or give a local path."
+        )
+    if not (processor if "model_type" in config else config):
+        warn(
+            f"Found no {'preprocessor_' if config else ''}config.json for {source}, so the preprocessing is "
+            "a default. If these weights expect another, set data.mean and data.std."
+        )
+    return file, config, processor
+
+
+def _download(repository: str, revision: str | None, name: str) -> Path | None:
+    """None if the repository has no such file or, offline, if the Hub's cache has not."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise WeightsError(
+            f"{repository} is not a local path, and the Hugging Face Hub did not give its {name} "
+            f"({type(error).__name__}). Check the name and your connection, or give a local path."
+        ) from error
+
+
+def _config_in_timm(repository: str) -> dict[str, Any]:
+    """The config of timm's own weights. timm knows it, and so leaves no config.json in the cache."""
+    if (name := repository.removeprefix("timm/")) not in timm.list_pretrained():
+        return {}
+    stated: Any = timm.get_pretrained_cfg(name)
+    return {"architecture": name.partition(".")[0], "pretrained_cfg": stated.to_dict()}
+
+
+def _json(file: Path | None) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes()) if file and file.is_file() else {}
+    except ValueError as error:
+        raise WeightsError(f"{file} is not valid JSON ({error}). Copy it again.") from None

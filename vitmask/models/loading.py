@@ -1,0 +1,195 @@
+"""Fit pretrained weights to a run: choose the architecture and the classifier head, and load the tensors."""
+
+import math
+import shlex
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import resample_abs_pos_embed
+from timm.models import VisionTransformer, naflexvit
+from torch import Tensor, nn
+
+from vitmask.attention.parameters import BACKEND, is_in_backend
+from vitmask.data.sources.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, imagenet_classes
+from vitmask.errors import ConfigError, WeightsError
+from vitmask.models.weights import CLASSIFIER, Weights, unwrapped
+from vitmask.settings import ModelSettings, backend_title
+from vitmask.settings.keys import targets_in
+from vitmask.terminal import some_of
+
+_NOT_ARCHITECTURE = {"weights", "follow_weights", "use_ema", "new_head", "num_classes", "grad_checkpointing"}
+
+
+def choose_design(
+    model: ModelSettings, weights: Weights | None, image_size: int | tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """The model settings that rebuild the architecture: the user's, over those that came with the weights."""
+    chosen = {key: value for key, value in model.changed().items() if key not in _NOT_ARCHITECTURE}
+    chosen["name"] = model.name
+    if image_size and not model.target:
+        size = image_size if isinstance(image_size, int) else list(image_size)
+        if chosen.setdefault("img_size", size) != size:
+            raise ConfigError(
+                f"model.img_size={chosen['img_size']} and data.image_size={size} differ. Set one."
+            )
+    if weights is None:
+        return chosen
+    stored = weights.design
+    # Under its own name a model keeps its settings. Under another, a misfit must show as one.
+    same_model = stored.get("name") == model.name and not weights.hugging_face
+    if not (same_model or (model.follow_weights and stored)) or (model.target and "_target_" not in stored):
+        return weights.required | chosen
+    design = stored | chosen | {"name": stored["name"]}
+    if foreign := [key for key in targets_in(design) if key not in targets_in(chosen)]:
+        overrides = shlex.join(f"model.{key}={targets_in(design)[key]}" for key in foreign)
+        raise WeightsError(
+            f"{weights.source} is for a model of your own, and loading weights never runs code that they "
+            f"name. If you trust it, add {overrides}"
+        )
+    return design
+
+
+@dataclass(frozen=True)
+class Head:
+    """A classifier's outputs, and how they map to a data set's classes."""
+
+    outputs: int
+    indices: list[int]  # the output for each of the data's classes
+    classes: list[str] | None  # the name of each output
+    is_new: bool
+
+
+def choose_head(
+    model: ModelSettings,
+    classes: list[str],
+    weights: Weights | None,
+    *,
+    training: bool,
+    indexed_heads: Container[int] = (),
+) -> Head:
+    """The head of the weights if it knows these classes. Otherwise a new one, which only training can use."""
+    loaded = weights.outputs if weights else None
+    # Whoever fine-tunes on jaguar, ram and impala may well mean cars.
+    by_common_name = not training or model.num_classes is not None
+    find = partial(head_indices, classes, indexed_heads=indexed_heads, by_common_name=by_common_name)
+    may_keep = model.num_classes in (None, loaded) and not model.new_head
+    if weights and loaded and may_keep and (indices := find(loaded, weights.classes)):
+        in_order = indices == list(range(loaded))
+        return Head(loaded, indices, weights.classes or (classes if in_order else None), is_new=False)
+    if weights and not training:
+        known = f" ({some_of(map(repr, weights.classes), 2)})" if weights.classes else ""
+        has = f"a classifier for {loaded:,} other classes{known}" if loaded else "no classifier"
+        raise WeightsError(
+            f"{weights.source} has {has}, so it cannot score these {len(classes):,} "
+            f"({some_of(map(repr, classes), 3)}). Point data.root at the classes it was trained on, or "
+            "fine-tune it with `vitmask train`." + index_hint(classes, loaded or 0)
+        )
+    outputs = model.num_classes or len(classes)
+    if outputs == len(classes):
+        return Head(outputs, list(range(outputs)), classes, is_new=True)
+    if outputs == IMAGENET_OUTPUTS and (indices := find(outputs)) is not None:
+        return Head(outputs, indices, imagenet_classes(), is_new=True)
+    raise ConfigError(
+        f"model.num_classes={outputs} does not fit the data's {len(classes):,} classes. Leave it out; "
+        "it is for training a subset of ImageNet with the whole 1,000-way head."
+        + index_hint(classes, outputs if outputs == IMAGENET_OUTPUTS else 0)
+    )
+
+
+def index_hint(classes: list[str], outputs: int) -> str:
+    """The advice for classes whose names could be indices into a head of that size."""
+    if not all_numbers(classes) or max(map(int, classes)) >= outputs:
+        return ""
+    return " If those numbers are the indices of the head's outputs, set data.classes_are_indices=true."
+
+
+def attention_heads(model: nn.Module) -> int | None:
+    """The number of heads in the model's first attention module."""
+    return next(
+        (vars(module)["num_heads"] for module in model.modules() if "num_heads" in vars(module)), None
+    )
+
+
+def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) -> list[str]:
+    """Load all of the weights or none, and return a note for the user on each thing that was adapted.
+
+    With `new_head`, the model keeps its own classifier.
+    """
+    # A model of the user's may itself keep everything under `model.`, which the weights' keys have lost.
+    keys = dict(zip(unwrapped(tensors := model.state_dict()), tensors, strict=True))
+    own, state = {name: tensors[key] for name, key in keys.items()}, dict(weights.state)
+    notes = [f"without {some_of(weights.unused)}, which no classifier uses"] if weights.unused else []
+    if new_head:
+        state = {key: tensor for key, tensor in state.items() if not CLASSIFIER.fullmatch(key)}
+        state |= {key: tensor for key, tensor in own.items() if CLASSIFIER.fullmatch(key)}
+    if weights.is_native and not isinstance(model, naflexvit.NaFlexVit):
+        raise WeightsError(f"{weights.source} was trained on images of their own shape. Add input=native.")
+    if isinstance(model, naflexvit.NaFlexVit) and not weights.is_native:
+        state = naflexvit.checkpoint_filter_fn({key: tensor.clone() for key, tensor in state.items()}, model)
+    if (positions := _resized_positions(model, state)) is not None:
+        notes.append(f"positions resized from {state['pos_embed'].shape[1]} to {positions.shape[1]} tokens")
+        state["pos_embed"] = positions
+
+    _require_room_for_backend(own, state, weights)
+    if fresh := [key for key in own if is_in_backend(key) and key not in state]:
+        kinds = dict.fromkeys(key.partition(f"{BACKEND}.")[2] for key in fresh)
+        notes.append(f"the attention's {', '.join(kinds)} start fresh ({some_of(fresh, 2)})")
+        state |= {key: own[key] for key in fresh}
+    _require_fit(own, state, weights, attention_heads(model))
+    model.load_state_dict({keys[name]: tensor for name, tensor in state.items()})
+    return notes
+
+
+def _require_room_for_backend(own: dict[str, Tensor], state: dict[str, Tensor], weights: Weights) -> None:
+    """Refuses to drop or merge the trained parameters of an attention variant."""
+    if lost := [key for key in state if is_in_backend(key) and key not in own]:
+        trained = f"with {backend_title(weights.attention)}" if weights.attention else "with them"
+        raise WeightsError(
+            f"This attention has no place for {some_of(lost, 3)} in {weights.source}, so those weights would "
+            f"be lost. It was trained {trained}: leave out the attention keys to follow that, or choose it."
+        )
+    first_key: dict[int, str] = {}  # an instance that all sites share has one tensor under several keys
+    for key, tensor in own.items():
+        first = first_key.setdefault(tensor.data_ptr(), key)
+        if is_in_backend(key) and {first, key} <= state.keys() and not torch.equal(state[first], state[key]):
+            raise WeightsError(
+                f"{weights.source} has its own {key} for each site, and this attention shares one, so those "
+                "weights would be lost. Choose the class, and not an instance of it."
+            )
+
+
+def _require_fit(
+    own: dict[str, Tensor], state: dict[str, Tensor], weights: Weights, heads: int | None
+) -> None:
+    misfits = [key for key in own if key in state and state[key].shape != own[key].shape]
+    problems = {
+        "missing": [key for key in own if key not in state],
+        "unused": [key for key in state if key not in own],
+        "of another shape": [
+            f"{key} {tuple(state[key].shape)}, not {tuple(own[key].shape)}" for key in misfits
+        ],
+    }
+    lines = [f"  {kind}: {some_of(keys, 3)}" for kind, keys in problems.items() if keys]
+    if not lines and weights.heads not in (None, heads):
+        lines = [f"  they have {weights.heads} attention heads, and the model has {heads}"]
+    if lines:
+        remedy = (
+            "Leave out the model keys to follow them." if weights.design else "Set model.name to their model."
+        )
+        raise WeightsError(
+            "\n".join([f"The weights in {weights.source} do not fit the model:", *lines, remedy])
+        )
+
+
+def _resized_positions(model: Any, state: dict[str, Tensor]) -> Tensor | None:
+    """The position embeddings, interpolated if the model takes another image size."""
+    if not isinstance(model, VisionTransformer) or model.pos_embed is None or "pos_embed" not in state:
+        return None
+    old, new = state["pos_embed"], model.pos_embed
+    prefix = 0 if model.no_embed_class else model.num_prefix_tokens
+    if old.shape == new.shape or old.shape[2:] != new.shape[2:] or math.sqrt(old.shape[1] - prefix) % 1:
+        return None
+    return resample_abs_pos_embed(old, list(model.patch_embed.grid_size), num_prefix_tokens=prefix)
