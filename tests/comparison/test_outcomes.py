@@ -23,7 +23,15 @@ TRIALS = [500, pytest.param(10_000, marks=pytest.mark.slow)]
 
 def run_of(name, seed, top1, lr=0.1):
     config = {"seed": seed, "attention": {"name": name}, "optim": {"lr": lr}}
-    record = {"status": "finished", "steps": 1, "config": config, "data": {"classes": 10}}
+    record = {
+        "status": "finished",
+        "steps": 1,
+        "config": config,
+        "data": {"classes": 10, "fingerprint": {}},
+        "last_step": 1,
+        "validated_step": 1,
+        "result": {"val/top1": top1},
+    }
     final = {"step": 1, "val/top1": top1, "val/count": 50_000}
     return Run(Path(name), record, np.array([1]), np.array([1.0]), [final], [], [])
 

@@ -87,22 +87,17 @@ def _by_backend(names: dict[Run, str]) -> dict[str, list[Run]]:
 def _backend_names(runs: list[Run]) -> dict[Run, str]:
     """Titles, told apart by a hash where one title covers different code or settings."""
 
-    # Runs of vitmask 0.1 have only the whole file's digest. A newer run of that file gives the rest.
-    code = {run: run.record.get("attention", {}) for run in runs}
-    newer = {
-        (found["source"], run.title): found["fingerprint"]
-        for run, found in code.items()
-        if found.get("fingerprint")
+    code = {run: run.record["attention"] for run in runs}
+    finer = {
+        (c["source"], run.title): c["fingerprint"]
+        for run, c in code.items()
+        if c["source"] not in (None, c["fingerprint"])
     }
 
     def identity(run: Run) -> str:
-        source = code[run].get("source")
-        fingerprint = code[run].get("fingerprint") or newer.get((source, run.title), source)
+        fingerprint = finer.get((code[run]["fingerprint"], run.title), code[run]["fingerprint"])
         function = short_name(run.attention.get("fn") or run.attention["name"])
-        # A function may take `variant` or `reference` as an option of its own, as all did in vitmask 0.1.
-        taken = {"variant", "reference"} & set(code[run].get("options", run.attention))
-        own = {key: run.attention[key] for key in taken if run.attention[key] is not None}
-        facts = [function, title_options(run.attention) | own, fingerprint]
+        facts = [function, title_options(run.attention), fingerprint]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:6]
 
     identities = defaultdict(set)

@@ -226,7 +226,7 @@ def _other_model(runs: list[Run], baseline: list[Run]) -> Numerics | None:
     theirs = {run.seed: run for run in baseline}
     for run in runs:
         other = theirs.get(run.seed, run)
-        ours, right = (each.record.get("start", {}) for each in (run, other))
+        ours, right = (each.record["start"] or {} for each in (run, other))
         if not ours.get("output") or not right.get("output") or ours["fingerprint"] != right["fingerprint"]:
             continue
         allowed = max(_SAME_OUTPUT.get(each.record["precision"], 0.1) for each in (run, other))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vitmask.errors import RunError
-from vitmask.runs.directory import Record, RunDirectory, relocated
+from vitmask.runs.directory import Record, RunDirectory, relocated_config
 from vitmask.runs.logs import Row
-from vitmask.runs.recipe import recipe_of
+from vitmask.runs.resuming import recipe_of
 from vitmask.settings import backend_title
 from vitmask.settings.keys import flatten
 
@@ -67,7 +67,7 @@ class Run:
 
     @property
     def started(self) -> bool:
-        return "data" in self.record
+        return self.record["devices"] is not None
 
     @property
     def failed(self) -> bool:
@@ -100,7 +100,7 @@ class Run:
         """Whether metrics.jsonl has lost the last validation, of which run.json has a copy."""
         logged = self.validations[-1]["step"] if self.validations else -1
         has_result = self.record["status"] == "finished" and "val/top1" in self.record.get("result", {})
-        return has_result and logged < self.record.get("validated_step", self.last_step)
+        return has_result and logged < (self.record["validated_step"] or self.last_step)
 
     @property
     def lacks_last_probe(self) -> bool:
@@ -121,7 +121,7 @@ class Run:
         return self.losses[np.searchsorted(self.steps, steps)]
 
     def callbacks(self) -> dict[str, Any]:
-        config = relocated(self.record["config"], self.record.get("directory"), ".")
+        config = relocated_config(self.record, ".")
         return flatten(config.get("callbacks", {}), "callbacks.")
 
     def setting(self) -> dict[str, Any]:

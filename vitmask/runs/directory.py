@@ -1,4 +1,4 @@
-"""One run's files. docs/runs.md describes their format."""
+"""`RunDirectory`: the files of one run. docs/runs.md describes their format."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,34 +7,48 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from vitmask.atomic import atomic_write
 from vitmask.errors import RunError
-from vitmask.locking import LockHeldError, lock
 from vitmask.runs.logs import Log, Row, strict
+from vitmask.runs.upgrade import FORMAT, upgrade, with_defaults
 from vitmask.settings import ModelSettings
 from vitmask.settings.keys import map_strings
 
-FORMAT = 1
-Record = dict[str, Any]
+Record = dict[str, Any]  # the content of run.json
 
-
-def model_title(record: Record) -> str:
-    return ModelSettings.parse(record["model"]).title
-
-
-def relocated(config: dict[str, Any], old: str | None, new: Path | str) -> dict[str, Any]:
-    """A callback's or logger's path into the directory `old`, as the same path into `new`."""
-
-    def move(key: str, text: str) -> str:
-        is_inside = old and key != "_target_" and f"{text}/".startswith(f"{old}/")
-        return f"{new}{text[len(old or '') :]}" if is_inside else text
-
-    sections = {key: config[key] for key in ("callbacks", "logger", "trainer") if key in config}
-    return config | map_strings(sections, move)
+# A run fills in its record as it goes. What it has not got to, or has no use for, reads as this.
+_NOT_RECORDED: Record = {
+    "kind": "train",
+    "created": "",
+    "command": [],
+    "directory": None,
+    "cwd": "",
+    "versions": {},
+    "devices": None,
+    "precision": None,
+    "compiled": False,
+    "data": {"classes": None, "fingerprint": {}},
+    "attention": {"kernel": "", "fingerprint": None, "source": None, "renamed_options": []},
+    "model_source": None,
+    "parameters": None,
+    "optimizer": None,
+    "start": None,
+    "steps": None,
+    "first_step": 0,
+    "last_step": None,
+    "validated_step": None,
+    "result": {},
+    "best": None,
+    "error": None,
+    "non_finite": None,
+    "probe_error": None,
+}
 
 
 class RunDirectory:
-    """The paths of a run's files, and reading and writing its record, run.json."""
+    """A run's record, logs and checkpoints. What is read has today's format, whichever release wrote it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +58,7 @@ class RunDirectory:
         self.predictions = path / "predictions.csv"
         # Three files, so that metrics.jsonl is the same bits from run to run, with or without probes.
         self.metrics = Log(path / "metrics.jsonl")
-        self.probes = Log(path / "probes.jsonl")
+        self.probes = Log(path / "probes.jsonl", self._upgraded_probes)
         self.speed = Log(path / "speed.jsonl")
 
     @classmethod
@@ -52,51 +66,45 @@ class RunDirectory:
         """From a run's directory, that run and its last checkpoint. From a checkpoint, its run and itself."""
         run = cls(path.absolute().parents[1] if path.is_file() else path)
         run.refuse_if_watched("Load the weights that the loop saved with model.weights=FILE.")
-        if run.read().get("kind") == "eval" or not (path.is_file() or run.checkpoint.exists()):
+        if run.read()["kind"] == "eval" or not (path.is_file() or run.checkpoint.exists()):
             raise RunError(f"{run.path} has no checkpoint. Give a training run that has saved one.")
         return run, path if path.is_file() else run.checkpoint
 
     def checkpoints(self) -> list[Path]:
-        """last.ckpt, and the copies of it and of earlier ones."""
+        """The checkpoints that exist: last.ckpt, best.ckpt and each step-N.ckpt."""
         files = [self.checkpoint, self.best_checkpoint, *self.checkpoint.parent.glob("step-????????.ckpt")]
         return [file for file in files if file.exists()]
 
     def read(self) -> Record:
-        try:
-            record = json.loads(self.record_file.read_bytes())
-            version, _, _ = int(record["format"]), record["status"], record["config"]
-        except (FileNotFoundError, NotADirectoryError):
-            raise RunError(f"{self.path} has no run.json. Give the directory that a run printed.") from None
-        except (ValueError, KeyError, TypeError):
-            raise RunError(
-                f"{self.record_file} is damaged, or is not vitmask's. Restore it from a copy."
-            ) from None
-        if version > FORMAT:
-            raise RunError(
-                f"{self.path} has run format {version}, and this vitmask reads {FORMAT}. Upgrade vitmask."
-            )
-        return record
+        """The run's record. Reading changes no file."""
+        record, _ = upgrade(self._as_stored())
+        return with_defaults(record, _NOT_RECORDED)
+
+    def write(self, record: Record) -> None:
+        """Replace the record. A directory of an earlier format becomes one of today's."""
+        # The probes go first: a row can be upgraded twice, so a crash in between does no harm.
+        if self.record_file.exists() and self._as_stored()["format"] < FORMAT:
+            self.probes.store_upgraded()
+        stamp = {"format": FORMAT, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
+        with atomic_write(self.record_file) as file:
+            file.write(json.dumps(strict(stamp | record | stamp), indent=2).encode() + b"\n")
+
+    def update(self, **changes: Any) -> None:
+        """Change some keys of the record."""
+        self.write(self.read() | changes)
 
     def refuse_if_watched(self, remedy: str) -> None:
-        if self.read().get("kind") == "watch":
+        if self.read()["kind"] == "watch":
             raise RunError(
                 f"{self.path} is what `watch` recorded of your own loop, and has no checkpoint. {remedy}"
             )
 
-    def write(self, record: Record) -> None:
-        record = {"format": FORMAT, **record, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
-        with atomic_write(self.record_file) as file:
-            file.write(json.dumps(strict(record), indent=2).encode() + b"\n")
-
-    def update(self, **changes: Any) -> None:
-        self.write(self.read() | changes)
-
     def config_for(self, directory: Path | str) -> dict[str, Any]:
         """The run's config, with every path into its own directory leading into `directory` instead."""
-        record = self.read()
-        return relocated(record["config"], record.get("directory"), directory)
+        return relocated_config(self.read(), directory)
 
     def rows(self) -> list[Row]:
+        """The rows of all three logs."""
         return [row for log in (self.metrics, self.probes, self.speed) for row in log.read()]
 
     def rewind(self, step: int) -> None:
@@ -111,7 +119,7 @@ class RunDirectory:
             log.cut(length)
 
     def missing_steps(self, first: int, last: int) -> list[int]:
-        """Those after `first` and up to `last` that metrics.jsonl has no loss for."""
+        """The steps after `first` and up to `last` that metrics.jsonl has no loss for."""
         logged = {row["step"] for row in self.metrics.read() if "train/loss" in row}
         return [step for step in range(first + 1, last + 1) if step not in logged]
 
@@ -119,8 +127,8 @@ class RunDirectory:
     def locked(self) -> Iterator[None]:
         """A block during which no other run can use this directory."""
         try:
-            held = lock(self.path / ".lock", wait=False)
-        except LockHeldError:
+            held = filelock.FileLock(self.path / ".lock", thread_local=False).acquire(blocking=False)
+        except filelock.Timeout:
             raise RunError(
                 f"{self.path} is in use by a live run. Stop that run, or choose another hydra.run.dir."
             ) from None
@@ -132,10 +140,53 @@ class RunDirectory:
             try:
                 yield
             finally:
-                if not self.record_file.exists():  # it never started, so it leaves nothing behind
+                if not self.record_file.exists():  # a run that never started leaves nothing behind
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.remove_if_empty()
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             self.path.rmdir()
+
+    def _as_stored(self) -> Record:
+        try:
+            record = read_versioned(self.record_file, FORMAT)
+        except (FileNotFoundError, NotADirectoryError):
+            raise RunError(f"{self.path} has no run.json. Give the directory that a run printed.") from None
+        if record is None or "status" not in record or not isinstance(record.get("config"), dict):
+            raise RunError(f"{self.record_file} is damaged, or is not vitmask's. Restore it from a copy.")
+        return record
+
+    def _upgraded_probes(self, rows: list[Row]) -> list[Row]:
+        return upgrade(self._as_stored(), rows)[1]
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:
+    """A JSON file with a `format` number, or None if it is damaged. One above `newest` is refused."""
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["format"] > newest
+    except (ValueError, KeyError, TypeError):
+        return None
+    if is_newer:
+        raise RunError(
+            f"{path} has format {content['format']}, and this vitmask reads {newest}. Upgrade vitmask."
+        )
+    return content
+
+
+def model_title(record: Record) -> str:
+    """The model's name in reports."""
+    return ModelSettings.parse(record["model"]).title
+
+
+def relocated_config(record: Record, new: Path | str) -> dict[str, Any]:
+    """A record's config, in which a callback's or logger's path into the run's directory leads into `new`."""
+    config, old = record["config"], record["directory"]
+
+    def move(key: str, text: str) -> str:
+        is_inside = old and key != "_target_" and f"{text}/".startswith(f"{old}/")
+        return f"{new}{text.removeprefix(old)}" if is_inside else text
+
+    sections = {key: config[key] for key in ("callbacks", "logger", "trainer") if key in config}
+    return config | map_strings(sections, move)

@@ -1,46 +1,110 @@
-"""Whether a job continues the run that its directory holds, starts afresh there, or is refused."""
+"""What makes two jobs the same run: the same recipe, data and code. Only the same run may be resumed."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from vitmask.errors import RunError
 from vitmask.runs.directory import Record, RunDirectory
-from vitmask.runs.recipe import recipe_of
 from vitmask.settings.attention import own_code
-from vitmask.settings.keys import differing_keys
+from vitmask.settings.keys import differing_keys, flatten
 
-_ELSEWHERE = "Undo that to continue it, or give the new run another hydra.run.dir."
+# Keys that decide where and how a run goes, and not what it learns.
+_LOGISTICS = (
+    "attention.label",
+    "callbacks.",
+    "checkpoint.",
+    "data.max_unreadable",
+    "data.max_pixels",
+    "data.root",  # the fingerprint stands for the data
+    "data.workers",
+    "from_run",  # the record has the step at which it started
+    "logger.",
+    "model.follow_weights",
+    "model.grad_checkpointing",
+    "probes.",
+    "sweep.",
+    "trainer.",
+)
+_TRAINER_RECIPE = (
+    "trainer.fast_dev_run",
+    "trainer.limit_train_batches",
+    "trainer.limit_val_batches",
+    "trainer.max_epochs",
+    "trainer.max_steps",
+    "trainer.precision",
+    "trainer.sync_batchnorm",
+    "trainer.tf32",
+)
+
+
+def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's recipe: the keys of its config that decide what it learns, as `section.key`."""
+    flat = flatten(config)
+    return {key: flat[key] for key in flat if key in _TRAINER_RECIPE or not key.startswith(_LOGISTICS)}
 
 
 def earlier_run(run: RunDirectory, record: Record) -> Record | None:
-    """The run in this directory that `record` continues, if there is one."""
+    """The run in this directory that a job with `record` continues, or None. Raises if it is another run."""
     has_work = run.checkpoints() or (run.metrics.path.exists() and run.metrics.path.stat().st_size > 0)
     if not run.record_file.exists():
         if has_work:
             raise RunError(f"{run.path} holds results but no run.json. Choose another hydra.run.dir.")
         return None
     run.refuse_if_watched("Choose another hydra.run.dir.")
-    earlier = run.read()
     if not has_work:  # it stopped before its first step, so there is nothing to lose
         return None
-    if earlier.get("kind") == "eval":
+    earlier = run.read()
+    if earlier["kind"] == "eval":
         raise RunError(f"{run.path} holds an evaluation. Choose another hydra.run.dir.")
-    old, new = recipe_of(earlier["config"]), recipe_of(record["config"])
-    changes = [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in differing_keys(old, new)]
+    require_resumable(run)
+    changes = _changed_settings(earlier["config"], record["config"]) + _changed_data(run, earlier, record)
+    if run.checkpoints() and not changes:
+        changes = _changed_code(earlier, record)
+    if changes:
+        remedy = "Undo that to continue it, or give the new run another hydra.run.dir."
+        raise RunError("\n  ".join([f"{run.path} holds a different run:", *changes]) + f"\n{remedy}")
+    return earlier
+
+
+def require_resumable(run: RunDirectory) -> None:
+    """Raises unless the directory holds a run of the trainer whose config can be run again."""
+    run.refuse_if_watched("Resume it with that loop's own script.")
+    record = run.read()
+    if record["kind"] == "eval":
+        raise RunError(
+            f"{run.path} holds an evaluation, which has nothing to resume. Run `vitmask eval` again."
+        )
+    for key in record["attention"]["renamed_options"]:
+        raise RunError(
+            f"{run.path} cannot be resumed: its function took attention.{key} as an argument, and vitmask "
+            f"now keeps that key for itself. Rename the argument to own_{key}, and go on in a new run with "
+            f"`vitmask train from_run={run.path}`."
+        )
+
+
+def _changed_settings(*configs: Mapping[str, Any]) -> list[str]:
+    old, new = (recipe_of(config) | {"from_run": config["from_run"]} for config in configs)
+    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in differing_keys(old, new)]
+
+
+def _changed_data(run: RunDirectory, earlier: Record, record: Record) -> list[str]:
+    changes = []
     for split, title in (("train", "training"), ("val", "validation")):
         before, after = (
-            f"{r['data']['images'][split]:,} images, {r['data']['fingerprint'][split]}"
-            for r in (earlier, record)
+            f"{data['images'][split]:,} images, {data['fingerprint'][split]}"
+            for data in (earlier["data"], record["data"])
         )
         # A validation image that stopped the run has to be mended, and nothing was scored with it yet.
         if before != after and (split == "train" or any("val/loss" in row for row in run.metrics.read())):
             changes.append(f"the {title} data was ({before}) and is now ({after})")
-    if (before := earlier["config"].get("from_run")) != (after := record["config"]["from_run"]):
-        changes.append(f"from_run was {before} and is now {after}")
-    if run.checkpoints() and not changes:
-        config = record["config"]
-        known_by = "fingerprint" if "fingerprint" in earlier["attention"] else "source"  # as in vitmask 0.1
-        if earlier["attention"][known_by] != record["attention"][known_by]:
-            changes.append(f"the code of {' or '.join(own_code(config['attention']).values())} has changed")
-        if earlier.get("model_source") != record["model_source"]:
-            changes.append(f"the code of {config['model']['_target_']} has changed")
-    if changes:
-        raise RunError("\n  ".join([f"{run.path} holds a different run:", *changes]) + f"\n{_ELSEWHERE}")
-    return earlier
+    return changes
+
+
+def _changed_code(earlier: Record, record: Record) -> list[str]:
+    config, code, changed = record["config"], record["attention"], []
+    # A stored fingerprint covers either all that the code reaches, or its whole file.
+    if earlier["attention"]["fingerprint"] not in (code["fingerprint"], code["source"]):
+        changed.append(" or ".join(own_code(config["attention"]).values()))
+    if earlier["model_source"] != record["model_source"]:
+        changed.append(config["model"]["_target_"])
+    return [f"the code of {address} has changed" for address in changed]
