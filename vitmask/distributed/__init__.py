@@ -1,1 +1,1 @@
-"""Devices, ranks and signals, and starting and supervising the processes of a job."""
+"""A job's processes: the devices and cores that they get, and how they start, talk and stop together."""

@@ -1,32 +1,14 @@
-"""Which devices and precision a job gets, and this process's place among its ranks."""
+"""Choose a job's devices and precision, from its settings, its launcher and the machine."""
 
 from dataclasses import dataclass
 
 import torch
 
+from vitmask.distributed.cluster import Launcher, RankAddress
 from vitmask.errors import ConfigError
 from vitmask.settings import TrainerSettings
 
 _DTYPES = {"32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-
-
-@dataclass(frozen=True)
-class RankAddress:
-    """One process's place among a job's ranks, and where it meets the others."""
-
-    rank: int = 0
-    local_rank: int = 0
-    rendezvous: str = ""  # an address for torch.distributed; empty for a lone process
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """torchrun, srun or submitit, which has started every rank already."""
-
-    name: str
-    address: RankAddress
-    world: int
-    per_node: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +30,7 @@ class Hardware:
         return _DTYPES[self.precision]
 
     def summary(self) -> str:
+        """Such as `bf16-mixed on 16 GPUs across 2 nodes`."""
         kind = "GPU" if self.gpus else "CPU rank"
         devices = f"{self.world} {kind}s" if self.world > 1 else "1 GPU" if self.gpus else "the CPU"
         devices = "Apple's GPU" if self.mps else devices
@@ -61,6 +44,7 @@ class Hardware:
 
 
 def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardware:
+    """Resolve `auto` in the trainer's settings, and refuse what this machine or launcher cannot give."""
     if trainer.accelerator == "mps" or (trainer.accelerator == "gpu" and torch.backends.mps.is_available()):
         return _apple_gpu(trainer, launcher)
     available = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
@@ -73,10 +57,10 @@ def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardwa
         ids = trainer.devices
     elif isinstance(trainer.devices, int) and trainer.devices > 0:
         ids = list(range(trainer.devices))
+    elif launcher:
+        ids = list(range(launcher.per_node))
     else:
-        ids = list(
-            range(launcher.per_node if launcher else 1 if trainer.devices is None else max(available, 1))
-        )
+        ids = [0] if trainer.devices is None else list(range(max(available, 1)))
     if available and (max(ids) >= available or len(set(ids)) < len(ids)):
         raise ConfigError(
             f"The job needs the GPUs {ids}, and torch finds {available}. Lower trainer.devices, or check "
@@ -100,6 +84,7 @@ def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardwa
 
 
 def require_even_split(batch_size: int, world: int, accumulate: int) -> None:
+    """Raise unless a step's batch divides evenly among the ranks and the accumulated passes."""
     if batch_size % (parts := world * accumulate):
         sizes = " or ".join(str(n * parts) for n in (batch_size // parts, batch_size // parts + 1) if n)
         raise ConfigError(

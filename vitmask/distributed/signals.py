@@ -1,34 +1,43 @@
-"""Stop signals: how vitmask's processes hear of one, and how they avoid outliving each other."""
+"""Graceful stopping: the handler for Ctrl-C and a scheduler's signals, and the deadline for obeying them."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vitmask.errors import Interrupted
+from vitmask.terminal import duration, report, warn
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers send these ahead of a time limit
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, *_WARNINGS)
 SECONDS_FOR_A_LATE_WARNING = 90.0
+SECONDS_WITHOUT_PROGRESS = 40.0
 
 
 class StopSignals:
-    """A handler for the stop signals.
+    """A context manager that handles the stop signals.
 
-    It raises `Interrupted` at once until `defer()`. After that it only takes note, unless Ctrl-C repeats.
+    A signal raises `Interrupted` at once until `defer()`. After that it is only noted in `received`, for the
+    training loop to act on at the end of the step. A second Ctrl-C always raises.
     """
 
     def __init__(self) -> None:
         self.received = 0  # the first
         self.is_deferring = False
-        self._heard: set[int] = set()
+        self._had_ctrl_c = False
+        self._arrived: list[int] = []
         self._previous: dict[int, Any] = {}
         self._scheduler: dict[int, Any] = {}  # submitit's handlers, until one has been called
 
     def __enter__(self) -> "StopSignals":
+        self._pipe = os.pipe()
+        for end in self._pipe:
+            os.set_blocking(end, False)
+        self._previous_wakeup = signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
         for signum in STOP_SIGNALS:
             if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
                 self._previous[signum] = signal.signal(signum, self._handle)
@@ -46,45 +55,116 @@ class StopSignals:
         finally:
             for signum, handler in self._previous.items():
                 signal.signal(signum, handler or signal.SIG_DFL)
+            signal.set_wakeup_fd(self._previous_wakeup)
+            for end in self._pipe:
+                os.close(end)
+
+    def defer(self) -> None:
+        self.is_deferring = True
+
+    def arrived(self) -> list[int]:
+        """Every stop signal so far, even while a collective blocks the main thread and so the handler."""
+        with suppress(BlockingIOError):
+            self._arrived += [signum for signum in os.read(self._pipe[0], 4096) if signum in STOP_SIGNALS]
+        return self._arrived
 
     @property
     def can_requeue(self) -> bool:
         return any(signum in self._scheduler for signum in _WARNINGS)
 
-    def defer(self) -> None:
-        self.is_deferring = True
-
-    def requeue(self, stopped_by: int, *, wait: bool, unhandled: Set[int] = frozenset()) -> None:
-        """Now that the run is saved, pass a scheduler's warning on to submitit, whose handler requeues it.
+    def requeue(self, stopped_by: int, *, wait: bool) -> None:
+        """Pass a scheduler's warning on to submitit, whose handler requeues the job. Save the run first.
 
         Args:
             stopped_by: The signal that ended the run, which may have reached only another rank. Or 0.
             wait: On preemption SIGTERM comes first, and submitit ignores it. Then wait for the warning.
-            unhandled: Signals that a thread collects while Python, stuck in a collective, runs no handler.
         """
         if not self.can_requeue:
             return
         self.defer()
-        self._heard.add(stopped_by)
         if wait and stopped_by == signal.SIGTERM and stopped_by in self._scheduler:
             deadline = time.monotonic() + SECONDS_FOR_A_LATE_WARNING
-            while (self._heard | unhandled).isdisjoint(_WARNINGS) and time.monotonic() < deadline:
+            while set(_WARNINGS).isdisjoint(self.arrived()) and time.monotonic() < deadline:
                 time.sleep(0.05)
         handlers, self._scheduler = self._scheduler, {}
-        for signum in (self._heard | unhandled) & handlers.keys() & set(_WARNINGS):
+        for signum in {stopped_by, *self.arrived()} & handlers.keys() & set(_WARNINGS):
             handlers[signum](signum, None)
 
     def _handle(self, signum: int, frame: object) -> None:
-        first, insists = not self.received, signum == signal.SIGINT and signum in self._heard
+        is_first, insists = not self.received, signum == signal.SIGINT and self._had_ctrl_c
         self.received = self.received or signum
-        self._heard.add(signum)
-        if insists or (first and not self.is_deferring):
+        self._had_ctrl_c |= signum == signal.SIGINT
+        if insists or (is_first and not self.is_deferring):
             raise Interrupted(signum)
+
+
+class Watchdog:
+    """A thread that ends a rank which makes no progress after a stop signal, as when another rank hangs.
+
+    It allows three times the longest recent step if that is more than usual, and any time for a save.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._last_progress = time.monotonic()
+        self._recent_gaps = deque([0.0], maxlen=16)
+        self._is_saving = False
+
+    def advance(self) -> None:
+        """Note that the job has made progress."""
+        now = time.monotonic()
+        self._recent_gaps.append(now - self._last_progress)
+        self._last_progress = now
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A block that is never cut off."""
+        self._is_saving = True
+        try:
+            yield
+        finally:
+            self.advance()
+            self._is_saving = False
+
+    @contextmanager
+    def watching(self, signals: StopSignals, before_exit: Callable[[int], None]) -> Iterator[None]:
+        """A block under the deadline. Once that passes, `before_exit(signum)` runs and the process ends."""
+        done = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(signals, before_exit, done), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _watch(self, signals: StopSignals, before_exit: Callable[[int], None], done: threading.Event) -> None:
+        while not signals.arrived():
+            if done.wait(0.25):
+                return
+        signum, since, warns = signals.arrived()[0], time.monotonic(), self.rank == 0
+        while not done.wait(0.1):
+            stalled = 0.0 if self._is_saving else time.monotonic() - max(since, self._last_progress)
+            patience = max(SECONDS_WITHOUT_PROGRESS, 3 * max(self._recent_gaps))
+            if warns and stalled > SECONDS_WITHOUT_PROGRESS / 4:
+                warns = False
+                warn(f"Stopping, but waiting for the step to end, for up to {duration(patience - stalled)}.")
+            if stalled > patience:
+                try:
+                    report(
+                        f"Rank {self.rank} gave up waiting for the step to end after {duration(stalled)}, so "
+                        "it is not saved. `vitmask resume` goes on from the last checkpoint, which is whole."
+                    )
+                    before_exit(signum)
+                    # The others are giving up too, and a launcher may kill them as soon as one has exited.
+                    time.sleep(SECONDS_WITHOUT_PROGRESS / 20)
+                finally:
+                    os._exit(128 + signum)
 
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Processes that start in this block are deaf to the stop signals from their first instruction."""
+    """A block in which new processes start deaf to the stop signals, from their first instruction."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -22,8 +22,7 @@ class AlreadyLaunched(LightningEnvironment):
         return True
 
     def global_rank(self) -> int:
-        """Lightning would work it out as if srun always filled one node before the next."""
-        return self.ranks.rank
+        return self.ranks.rank  # Lightning would assume that srun fills one node before the next
 
     def local_rank(self) -> int:
         return self.ranks.address.local_rank
@@ -51,7 +50,10 @@ class RepeatableDDP(DDPStrategy):
 
 
 def _mean_in_rank_order(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A ring's order of sums follows the buckets, which DDP regroups after the first step of every resume."""
+    """A communication hook that averages gradients in a fixed order.
+
+    A ring's order of sums follows the buckets, which DDP regroups after the first step of every resume.
+    """
     own = bucket.buffer()
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     gathered = dist.all_gather(parts, own, async_op=True).get_future()

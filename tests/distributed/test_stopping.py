@@ -10,8 +10,10 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import torch
 
-from tests.commands import Background, checkpoint, own, record, rows, srun_tasks, train_command, wait_until
+from tests.commands import Background, checkpoint, record, rows, srun_tasks, train_command, wait_until
+from tests.distributed.mishaps import mishap
 from vitmask import terminal
 from vitmask.distributed.signals import StopSignals
 from vitmask.errors import Interrupted
@@ -60,8 +62,9 @@ def test_a_run_outlives_the_reader_of_its_output(callbacks, tmp_path):
 
 
 def test_a_killed_loader_worker_is_explained(tmp_path, capfd):
-    with Background(train_command(tmp_path, *ENDLESS, "data.workers=1")) as job:
+    with Background(train_command(tmp_path, *ENDLESS, *mishap("hang", step=2), "data.workers=1")) as job:
         job.wait_for_step(tmp_path, 2)
+        wait_until((tmp_path / "mishap-2").exists)
         job.family[0].kill()
         assert job.exit_code() == 1
     printed = capfd.readouterr().err
@@ -71,42 +74,62 @@ def test_a_killed_loader_worker_is_explained(tmp_path, capfd):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("vitmask.distributed.watchdog.PATIENCE", 2)
-    monkeypatch.setattr("vitmask.distributed.watchdog._MOST_PATIENCE", 2)
-    monkeypatch.setattr("vitmask.distributed.supervisor._GRACE_SECONDS", 1)
+    monkeypatch.setattr("vitmask.distributed.signals.SECONDS_WITHOUT_PROGRESS", 0.5)
+    monkeypatch.setattr("vitmask.distributed.processes.GRACE_SECONDS", 2)
 
 
 @pytest.mark.parametrize(
-    ("devices", "rank", "awaited"),
-    [
-        (2, 1, "rank 1"),
-        pytest.param(3, 0, "rank 0", marks=pytest.mark.slow),
-        pytest.param(1, 0, "the step to end", marks=pytest.mark.slow),
-    ],
+    ("devices", "rank"),
+    [(2, 1), pytest.param(3, 0, marks=pytest.mark.slow), pytest.param(1, 0, marks=pytest.mark.slow)],
 )
-def test_a_rank_that_hangs_is_named_and_the_job_ends(devices, rank, awaited, impatient, tmp_path, capfd):
-    hang = own("callbacks.hang", "Hang", step=2, rank=rank)
-    command = train_command(
-        tmp_path, *ENDLESS, *hang, f"trainer.devices={devices}", "checkpoint.every_n_steps=1"
-    )
-    with Background(command) as job:
-        job.wait_for_step(tmp_path, 2)
-        wait_until((tmp_path / "hanging").exists)
+def test_a_signal_ends_a_job_in_which_a_rank_hangs(devices, rank, impatient, tmp_path, capfd):
+    overrides = [
+        *mishap("hang", step=8, rank=rank),
+        f"trainer.devices={devices}",
+        "checkpoint.every_n_steps=4",
+    ]
+    with Background(train_command(tmp_path, *ENDLESS, *overrides)) as job:
+        job.wait_for_step(tmp_path, 8)
+        wait_until((tmp_path / "mishap-8").exists)
         os.kill(job.pid, signal.SIGTERM)
         assert job.exit_code() == 143
-    assert capfd.readouterr().err.count(f"Gave up waiting for {awaited} after") == 1
-    assert (record(tmp_path)["status"], checkpoint(tmp_path)["step"]) == ("interrupted", 2)
+    assert "gave up waiting for the step to end" in capfd.readouterr().err
+    assert (record(tmp_path)["status"], checkpoint(tmp_path)["step"]) == ("interrupted", 8)
 
 
-@pytest.mark.slow
-def test_a_suspended_rank_is_woken_so_that_the_step_is_saved(tmp_path, capfd):
+def test_neither_a_slow_step_nor_a_slow_save_is_cut_off(impatient, tmp_path):
+    def slow_down_saving(save=torch.save):
+        def slow_save(*arguments, **options):
+            (tmp_path / "saving").touch()
+            time.sleep(6)  # more than three such steps
+            save(*arguments, **options)
+
+        torch.save = slow_save
+
+    command = train_command(tmp_path, *ENDLESS, *mishap("dawdle", rank=1), "trainer.devices=2")
+    with Background(command, slow_down_saving) as job:
+        wait_until((tmp_path / "mishap-1").exists)
+        job.signal_group(signal.SIGUSR1)
+        assert job.exit_code() == 128 + signal.SIGUSR1
+    assert (tmp_path / "saving").exists()
+    assert checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"] >= 2
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step():
+    with StopSignals() as signals:
+        signals.defer()
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(Interrupted):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_suspended_rank_is_woken_so_that_the_step_is_saved(tmp_path):
     with Background(train_command(tmp_path, *ENDLESS, "trainer.devices=2")) as job:
         job.wait_for_step(tmp_path, 2)
         (last := max(job.family, key=lambda process: process.pid)).suspend()
         wait_until(lambda: last.status() == "stopped")
         os.kill(job.pid, signal.SIGTERM)
         assert job.exit_code() == 143
-    assert "waiting for rank 1" in capfd.readouterr().err
     assert checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"]
 
 
@@ -128,7 +151,7 @@ def submitit_job(stack, directory, requeue):
         stack.enter_context(Background(command, partial(as_submitit_task, task, requeue)))
         for task in srun_tasks(2)
     ]
-    jobs[0].wait_for_step(directory, 2)
+    jobs[0].wait_for_step(directory, 8)
     return jobs
 
 
@@ -152,11 +175,15 @@ def test_a_preempted_job_saves_and_is_requeued_before_any_rank_exits(tmp_path):
     assert checkpoint(run)["step"] == rows(run)[-1]["step"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("frozen", "sent"), [(0, [signal.SIGUSR2]), (1, [signal.SIGUSR2]), (1, [signal.SIGTERM, signal.SIGUSR2])]
+    ("frozen", "sent"),
+    [
+        (1, [signal.SIGTERM, signal.SIGUSR2]),
+        pytest.param(1, [signal.SIGUSR2], marks=pytest.mark.slow),
+        pytest.param(0, [signal.SIGUSR2], marks=pytest.mark.slow),
+    ],
 )
-def test_under_srun_a_frozen_task_is_named_and_rank_0_still_requeues(
+def test_under_srun_a_frozen_task_does_not_keep_rank_0_from_requeueing(
     frozen, sent, impatient, tmp_path, capfd
 ):
     with ExitStack() as stack:
@@ -167,7 +194,7 @@ def test_under_srun_a_frozen_task_is_named_and_rank_0_still_requeues(
             for job in jobs:
                 job.signal_group(signum)
         assert jobs[1 - frozen].exit_code() == 128 + sent[0]
-    assert f"Gave up waiting for rank {frozen}" in capfd.readouterr().err
+    assert f"Rank {1 - frozen} gave up waiting" in capfd.readouterr().err
     assert (tmp_path / "requeued").exists() == bool(frozen)
 
 

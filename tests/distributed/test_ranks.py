@@ -1,3 +1,5 @@
+"""Several ranks train as one does, and fail with one clear error."""
+
 import socket
 import subprocess
 import sys
@@ -5,9 +7,10 @@ import sys
 import pytest
 
 from tests import datasets
-from tests.commands import QUICK, ROOT, assert_same_run, custom, losses, record, rows, train
+from tests.commands import QUICK, ROOT, assert_same_run, losses, record, rows, train
+from tests.distributed.mishaps import mishap
 
-SABOTEUR = [*custom("tests/training/saboteurs.py", "at_step"), "probes.enabled=false"]
+SMALL = ["model.depth=1", "probes.enabled=false"]
 
 
 @pytest.mark.parametrize("shape", [pytest.param("fixed", marks=pytest.mark.slow), "native"])
@@ -61,13 +64,8 @@ def test_two_compiled_ranks_follow_the_eager_curve(backend, attention, tmp_path)
     [("raise", "ZeroDivisionError on rank {}: the real error"), ("die", "Rank {} was killed by SIGKILL")],
 )
 def test_a_failure_on_one_rank_ends_the_job_with_the_real_error(rank, action, error, tmp_path, capfd):
-    overrides = [
-        f"attention.action={action}",
-        f"attention.rank={rank}",
-        "trainer.devices=2",
-        "data.workers=1",
-    ]
-    run = train(tmp_path, *SABOTEUR, *overrides, expect=1)
+    overrides = [*mishap(action, step=2, rank=rank), "trainer.devices=2", "data.workers=1", *SMALL]
+    run = train(tmp_path, *overrides, expect=1)
     assert capfd.readouterr().err.count(error.format(rank)) == 1
     assert record(run)["status"] == "failed"
     assert record(run)["error"].startswith(error.format(rank))
