@@ -1,10 +1,10 @@
-"""Training and evaluation on Lightning. `train.train` reads top to bottom and leads to the rest."""
+"""Training and evaluation on Lightning. train.py is a whole run, and loop.py and module.py are one step."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vitmask.training.callbacks.watch import Watch
+    from vitmask.training.callbacks import Watch
     from vitmask.training.datamodule import ImageDataModule
     from vitmask.training.module import ViTClassifier
 
@@ -13,7 +13,7 @@ __all__ = ["ImageDataModule", "ViTClassifier", "Watch"]
 _HOMES = {
     "ImageDataModule": "vitmask.training.datamodule",
     "ViTClassifier": "vitmask.training.module",
-    "Watch": "vitmask.training.callbacks.watch",
+    "Watch": "vitmask.training.callbacks",
 }
 
 

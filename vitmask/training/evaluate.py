@@ -1,4 +1,4 @@
-"""One rank's part in `vitmask eval`."""
+"""`vitmask eval`: score weights on the validation images, and write each image's prediction."""
 
 import csv
 import io
@@ -15,22 +15,20 @@ from vitmask.distributed.signals import StopSignals
 from vitmask.errors import ConfigError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.precision import autocast_to
+from vitmask.recording.recorder import Recorder
 from vitmask.runs.directory import RunDirectory
-from vitmask.runs.status import running
 from vitmask.terminal import progress, say
 from vitmask.training.datamodule import ImageDataModule
-from vitmask.training.diagnosis import failed_validation
-from vitmask.training.dry_run import dry_run
 from vitmask.training.job import Job
-from vitmask.training.metrics import describe_scores, score_sums, scores_from
-from vitmask.training.module import ViTClassifier
-from vitmask.training.record import new_record
-from vitmask.training.setup import load_inputs, set_up
+from vitmask.training.loop import validation_replays
+from vitmask.training.module import ViTClassifier, describe_scores, score_sums, scores_from
+from vitmask.training.setup import dry_run, load_inputs, set_up
 
 Prediction = tuple[int, int, int, float]  # the image's index, its label, the top class and its probability
 
 
 def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
+    """Run one rank's part of an evaluation."""
     settings, run = job.settings, RunDirectory(ranks.from_main(job.path))
     assert settings.model.weights is not None
     if settings.trainer.limit_val_batches == 0:
@@ -46,23 +44,23 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         data = setup.data
         module = ViTClassifier(setup.model, mask_queries=settings.input.mask_queries).to(ranks.device).eval()
         images, _ = data.on_device(data.validation.batches.for_evaluation(range(1)))
-        trial = dry_run(module, images, setup, ranks.hardware.dtype)
-        ranks.say(f"Attention: {settings.attention.title} {trial.summary()}, {ranks.hardware.summary()}")
+        dry = dry_run(module, images, setup, ranks.hardware.dtype)
+        ranks.say(f"Attention: {settings.attention.title} {dry.summary()}, {ranks.hardware.summary()}")
 
-        # In a training run's directory, only the predictions are added.
-        owns_run = ranks.is_main and (not run.record_file.exists() or run.read().get("kind") == "eval")
-        if owns_run:
-            record = new_record(job, dataset, ranks) | setup.record() | {"attention": trial.record()}
-            stack.enter_context(running(run, record, ranks.first_failure, wandb=False))
+        record = job.record(dataset, ranks.hardware.precision) | setup.record() | {"attention": dry.record()}
+        recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, ranks.hardware.nodes)
+        if ranks.is_main and run.record_file.exists() and run.read()["kind"] != "eval":
+            recorder.writes = False  # in a training run's directory, only the predictions are added
+        stack.enter_context(recorder.running(ranks.first_failure))
+        if recorder.writes:
             run.rewind(0)
         stack.callback(data.teardown, "validate")
         sums, predictions = _predict(module, data, ranks)
         scores, by_rank = scores_from(ranks.gather(sums)), ranks.gather(predictions)
         if not math.isfinite(scores["val/loss"]):
-            raise failed_validation(module, data, ranks, step=0)
-        if owns_run:
-            run.metrics.append([{"step": 0, **scores}])
-            run.update(result=scores)
+            replays = validation_replays(module, data, ranks.hardware.dtype)
+            raise recorder.diagnose("validation loss", 0, replays, ranks.gather)
+        recorder.log([{"step": 0, **scores}])
         if ranks.is_main:
             _write_predictions(run.predictions, dataset.val, sorted(row for rows in by_rank for row in rows))
             say(f"Scored: {describe_scores(scores)}", "bold green")

@@ -13,7 +13,8 @@ from vitmask.attention.call import Call
 from vitmask.attention.swap import track_tokens
 from vitmask.data.sources.dataset import Dataset, UnreadableImageError
 from vitmask.data.sources.decoding import decode
-from vitmask.distributed.devices import RankAddress, find_hardware
+from vitmask.distributed.cluster import RankAddress
+from vitmask.distributed.devices import find_hardware
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError, DataError
 from vitmask.models.weights import read_weights
@@ -67,7 +68,7 @@ def measure_maps(
 
 
 def _site_maps(backend: Adapter, call: Call, query: tuple[int, int] | None, height: int) -> SiteMaps | str:
-    """Or the reason why there are none."""
+    """One site's maps, or a clause that tells the user why it has none."""
     assert backend.context is not None
     try:
         (rows, columns), prefix = backend.context.grid, backend.context.prefix_tokens
@@ -94,6 +95,8 @@ def _site_maps(backend: Adapter, call: Call, query: tuple[int, int] | None, heig
 
 @dataclass(frozen=True)
 class _Files:
+    """The user's image files, as a split with no labels."""
+
     files: list[Path]
     max_pixels: int
 

@@ -1,30 +1,32 @@
-"""`ViTClassifier`, the Lightning module: one optimiser step, and one validation."""
+"""`ViTClassifier`, the Lightning module: one optimiser step, one validation, the loss and the scores."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from lightning import LightningModule
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vitmask.data.pipeline.normalizing import Images, Labels, Patches
+from vitmask.data.pipeline.batches import FILLER
+from vitmask.data.pipeline.normalizing import Images, Labels, MixedLabels, Patches
 from vitmask.data.pipeline.order import derive_seed
 from vitmask.errors import ConfigError
 from vitmask.models.native import native_input
+from vitmask.recording.replay import Replay
 from vitmask.settings import OptimSettings
 from vitmask.terminal import some_of, warn
 from vitmask.training._compat import norms_of, skip_fused_steps
-from vitmask.training.metrics import score_sums, scores_from, training_loss
 from vitmask.training.optimizer import WarmupCosine, build_optimizer, needs_second_derivative
 
 
 class StepResult(NamedTuple):
     """One optimiser step's figures. They are left on the device, to be read some steps later."""
 
-    step: int
     lr: float
     numbers: Tensor  # this rank's loss, the gradient's norm, the loss scale, then each parameter's norm
 
@@ -67,8 +69,8 @@ class ViTClassifier(LightningModule):
         self.compiled_forward = _compiled(model, self.compiler)
         self.optimizer: Any = None  # built when training starts, unless it is set before
         self.scores: dict[str, float] = {}  # of the last validation
-        # Whoever sets this takes over logging, and stopping at a NaN. Until then the weights stand still.
-        self.step_listener: Callable[[StepResult], None] | None = None
+        # Set by a loop that reads `step_result` itself, some steps late. After a NaN the weights wait for it.
+        self.is_read_later = False
         self._losses: list[Tensor] = []
         self._sums: dict[str, Tensor] = {}
         self._nan_so_far: Tensor | float = 0.0
@@ -109,21 +111,15 @@ class ViTClassifier(LightningModule):
     # One optimiser step, in the order in which Lightning calls its parts.
 
     def training_step(self, batch: tuple[Images, Labels], batch_idx: int) -> Tensor:
-        loss = self.loss(batch, self.global_step, len(self._losses), self.compiled_forward)
+        images, labels = batch
+        self.seed_dropout(self.global_step, part=len(self._losses))
+        loss = training_loss(self(images, self.compiled_forward), labels, self.label_smoothing)
         self._losses.append(loss.detach())
-        if self.step_listener is None or self.trainer.scaler is None:
+        if not self.is_read_later or self.trainer.scaler is None:
             return loss
         # From the first non-finite loss the scaler must skip every step, so that it can be replayed.
         self._nan_so_far = self._nan_so_far + 0 * loss.detach()
         return loss * (1 + self._nan_so_far)
-
-    def loss(
-        self, batch: tuple[Images, Labels], step: int, part: int, network: Callable[[Any], Any] | None = None
-    ) -> Tensor:
-        """The loss of one accumulated part of a step, with that part's dropout."""
-        self._reseed("dropout", step, self.global_rank * self.trainer.accumulate_grad_batches + part)
-        images, labels = batch
-        return training_loss(self(images, network), labels, self.label_smoothing)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(create_graph=needs_second_derivative(self.optim))
@@ -141,13 +137,13 @@ class ViTClassifier(LightningModule):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.clip_norm, norm)
 
         values = {"train/loss": loss, "train/grad_norm": norm, "train/lr": zero + lr}
-        if self.step_listener is None or self.trainer.progress_bar_callback is not None:
+        if not self.is_read_later or self.trainer.progress_bar_callback is not None:
             self._log(values)
         else:
             self.trainer.callback_metrics.update(values)  # all that `log` would do, at a fraction of its cost
-        if self.step_listener is not None:
+        if self.is_read_later:
             numbers = torch.cat([torch.stack([loss, norm, scaler.scale(one) if scaler else one]), norms])
-            self.step_listener(StepResult(self.global_step + 1, lr, numbers))
+            self.step_result = StepResult(lr, numbers)
             if scaler is None:
                 self._hold_weights_after_nan(norm)
         self._reseed("optimiser", self.global_step)  # some optimisers draw, and every rank must draw the same
@@ -176,6 +172,17 @@ class ViTClassifier(LightningModule):
         if not self.scores:
             self._log_scores()
 
+    # For passes outside the loop.
+
+    def seed_dropout(self, step: int, part: int) -> None:
+        """Seed the random state as for one accumulated part of the step that follows `step` done ones."""
+        self._reseed("dropout", step, self.global_rank * self.trainer.accumulate_grad_batches + part)
+
+    def replay(self, batch: tuple[Images, Labels], dtype: torch.dtype) -> Replay:
+        """A batch's pass through the model and the loss, for the recorder."""
+        loss = partial(training_loss, labels=batch[1], smoothing=self.label_smoothing)
+        return Replay(self.model, batch[0], self, loss, dtype, self.compiler)
+
     def _log_scores(self) -> None:
         for prefix, sums in self._sums.items():
             by_rank = sums.new_zeros(self.trainer.world_size, len(sums))
@@ -187,7 +194,7 @@ class ViTClassifier(LightningModule):
 
     def _log(self, values: dict[str, Any], **options: Any) -> None:
         # A logger or a bar reads the value at once, which makes the host wait for the device.
-        to_loggers = None if self.step_listener is None else False
+        to_loggers = False if self.is_read_later else None
         for name, value in values.items():
             to_bar = name in ("train/loss", "val/top1") and self.trainer.progress_bar_callback is not None
             self.log(name, value, prog_bar=to_bar, logger=to_loggers, batch_size=1, **options)
@@ -212,6 +219,47 @@ class ViTClassifier(LightningModule):
             torch.cuda.manual_seed(seed)
         elif self.device.type == "mps":
             torch.mps.manual_seed(seed)
+
+
+def training_loss(logits: Tensor, labels: Labels, smoothing: float) -> Tensor:
+    """Cross-entropy with label smoothing. A mixed image counts against both of its labels."""
+
+    def against(classes: Tensor) -> Tensor:
+        return F.cross_entropy(
+            logits, classes, reduction="none", label_smoothing=smoothing, ignore_index=FILLER
+        )
+
+    if isinstance(labels, MixedLabels):
+        return against(labels.own).lerp(against(labels.partner), labels.share).mean()
+    return against(labels).mean()
+
+
+def score_sums(logits: Tensor, labels: Tensor) -> Tensor:
+    """Loss, top-1 hits, top-5 hits and count, summed over the real images."""
+    loss = F.cross_entropy(logits, labels, reduction="none", ignore_index=FILLER)
+    top1 = logits.argmax(1) == labels
+    top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | top1
+    widest = torch.float32 if logits.is_mps else torch.float64
+    return torch.stack([column.to(widest).sum() for column in (loss, top1, top5, labels != FILLER)])
+
+
+def scores_from(sums: list[list[float]], prefix: str = "val/") -> dict[str, float]:
+    """The mean loss, the accuracies in per cent and the count, from every rank's `score_sums`."""
+    loss, top1, top5, count = map(sum, zip(*sums, strict=True))
+    scores = {
+        "loss": loss / count,
+        "top1": 100 * top1 / count,
+        "top5": 100 * top5 / count,
+        "count": round(count),
+    }
+    return {prefix + name: value for name, value in scores.items()}
+
+
+def describe_scores(scores: dict[str, float]) -> str:
+    if "val/top1" not in scores:
+        return "no validation was asked for"
+    accuracy = f"top-1 {scores['val/top1']:.2f}%, top-5 {scores['val/top5']:.2f}%"
+    return f"{accuracy}, loss {scores['val/loss']:.4f} on {scores['val/count']:,} validation images"
 
 
 def _compiled(model: nn.Module, backend: str | None) -> Callable[[Any], Tensor] | None:

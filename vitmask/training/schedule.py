@@ -6,13 +6,17 @@ A step number counts the optimiser steps done.
 import math
 from dataclasses import dataclass
 
+from vitmask.recording.recorder import MIN_PROBE_INTERVAL
 from vitmask.settings import Settings, TrainerSettings
 
-_MIN_INTERVAL = 50
+_MIN_VALIDATION_INTERVAL = 50
+_STEPS_BETWEEN_GPU_READS = 20
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The settings' epochs, shares and intervals, all turned into optimiser steps."""
+
     steps: int
     epoch_steps: int  # the whole number nearest to one pass over the images
     warmup_steps: int
@@ -22,9 +26,10 @@ class Schedule:
     epochs_between_validations: int
     checkpoint_every: int | None
     probe_every: int | None
+    read_every: int  # steps between the host's waits for the device
 
     @classmethod
-    def of(cls, settings: Settings, training_images: int) -> "Schedule":
+    def of(cls, settings: Settings, training_images: int, *, on_gpu: bool = False) -> "Schedule":
         optim, trainer, epoch = settings.optim, settings.trainer, training_images / settings.data.batch_size
         if trainer.limit_train_batches is not None:
             epoch = max(1, _limited(max(1, round(epoch)), trainer.limit_train_batches))
@@ -33,8 +38,8 @@ class Schedule:
         interval = trainer.val_check_interval
         if interval is None:
             by_epoch = trainer.check_val_every_n_epoch or trainer.limit_train_batches
-            interval = 1.0 if by_epoch else max(_MIN_INTERVAL, epoch_steps)
-        probe_every = settings.probes.every_n_steps or max(_MIN_INTERVAL, steps // 100)
+            interval = 1.0 if by_epoch else max(_MIN_VALIDATION_INTERVAL, epoch_steps)
+        probe_every = settings.probes.every_n_steps or max(MIN_PROBE_INTERVAL, steps // 100)
         return cls(
             steps=steps,
             epoch_steps=epoch_steps,
@@ -47,6 +52,7 @@ class Schedule:
             epochs_between_validations=trainer.check_val_every_n_epoch or 1,
             checkpoint_every=settings.checkpoint.every_n_steps,
             probe_every=probe_every if settings.probes.enabled else None,
+            read_every=trainer.log_every_n_steps or (_STEPS_BETWEEN_GPU_READS if on_gpu else 1),
         )
 
     @property

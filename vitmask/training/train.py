@@ -1,5 +1,6 @@
-"""One rank's part in a training run, from settings to the closing summary."""
+"""`vitmask train`: a whole training run, from its settings to the closing summary."""
 
+import shlex
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,36 +8,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from vitmask.data.pipeline.order import derive_seed
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
-from vitmask.models.control import nudge_weights
+from vitmask.errors import ConfigError, Interrupted
+from vitmask.models.build import nudge_weights
+from vitmask.numerics.probes import TOKENS
+from vitmask.recording.recorder import Recorder
 from vitmask.runs.directory import Record, RunDirectory
-from vitmask.runs.recipe import recipe_of
-from vitmask.runs.resuming import earlier_run
-from vitmask.runs.status import running
+from vitmask.runs.resuming import earlier_run, recipe_of
 from vitmask.runs.wandb_access import require_valid_project
 from vitmask.settings import Settings
 from vitmask.settings.keys import flatten
-from vitmask.terminal import duration, progress, say, some_of, warn
-from vitmask.training.build import build_module, build_run
-from vitmask.training.callbacks.run import RunCallback
-from vitmask.training.dry_run import dry_run
+from vitmask.terminal import duration, progress, some_of, warn
+from vitmask.training.checkpoints import Checkpoints, Start, find_start
 from vitmask.training.job import Job
-from vitmask.training.metrics import describe_scores
-from vitmask.training.record import code_fingerprints, new_record
+from vitmask.training.loggers import RunLogger
+from vitmask.training.loop import ResumableFitLoop, RunCallback, StepLoop
+from vitmask.training.module import ViTClassifier, describe_scores
+from vitmask.training.monitors import GradientMonitor, UnreadableMonitor
+from vitmask.training.optimizer import build_optimizer, needs_second_derivative
 from vitmask.training.schedule import Schedule
-from vitmask.training.setup import load_inputs, set_up
-from vitmask.training.start import find_start
+from vitmask.training.setup import DryRun, Setup, dry_run, load_inputs, set_up
+from vitmask.training.trainer import build_callbacks, build_trainer
 
 _ADDRESSES = ("._target_", ".fn", ".reference", ".score_mod", ".mask_mod")
 
 
 def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
+    """Run one rank's part of a training run."""
     # Under torchrun, each rank has stamped a directory with its own clock.
-    settings, run = job.settings, RunDirectory(ranks.from_main(job.path))
+    settings, run, hardware = job.settings, RunDirectory(ranks.from_main(job.path)), ranks.hardware
     vars(rank_zero_only)["rank"] = ranks.rank  # Lightning read it at import, before the ranks were forked
     if wandb := settings.logger.mirrors_to_wandb and not settings.trainer.fast_dev_run:
         require_valid_project(settings.logger.project)
@@ -46,7 +51,7 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
 
         # Is it a new run, a stopped one, or one that is done?
         attention, dataset = load_inputs(job)
-        record = new_record(job, dataset, ranks) | code_fingerprints(settings)
+        record = job.record(dataset, hardware.precision) | job.code_fingerprints()
         ranks.confirm_same(_what_ranks_share(settings, record))
         earlier = ranks.from_main(earlier_run(run, record) if ranks.is_main else None)
         if earlier and earlier["status"] == "finished":
@@ -60,49 +65,139 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             as_saved, ranks, attention, dataset, start.take_weights(), same_data=start.has_same_data
         )
         assert dataset.train is not None
-        schedule = Schedule.of(settings, len(dataset.train.labels))
+        schedule = Schedule.of(settings, len(dataset.train.labels), on_gpu=ranks.device.type == "cuda")
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
-        if start.is_new_control:
-            nudge_weights(setup.model, derive_seed(settings.seed, "control"))
-        module, data = build_module(settings, setup, schedule).to(ranks.device), setup.data
+        module, data = _build_module(settings, setup, schedule).to(ranks.device), setup.data
         data.epoch_steps = schedule.epoch_steps
-        images, _ = data.on_device(data.training.first_images(start.step, 2))
-        trial = dry_run(module, images, setup, ranks.hardware.dtype)
-        ranks.say(f"Attention: {settings.attention.title} {trial.summary()}")
-        trainer, callback = build_run(job, ranks, signals, run, setup, module, schedule, trial, start)
+        first_batch = data.on_device(data.training.first_images(start.step, 2))
+        dry = dry_run(module, first_batch[0], setup, hardware.dtype)
+        ranks.say(f"Attention: {settings.attention.title} {dry.summary()}")
+
+        record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
+        record["attention"] |= dry.record()
+        recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, hardware.nodes)
+        if ranks.is_main and earlier:  # read again, since `best` goes with a damaged best.ckpt
+            recorder.go_on_from(run.read(), "command", "cwd", "first_step", "best")
+        if ranks.is_main and not start.is_resume:
+            recorder.note_start(module.replay(first_batch, hardware.dtype))
+        if start.is_new_control:  # only now, since the control starts from its baseline's weights
+            nudge_weights(setup.model, derive_seed(settings.seed, "control"))
+        trainer, callback = _build_loop(job, ranks, signals, recorder, setup, module, schedule, dry, start)
         ranks.say(
             f"Training: {schedule.steps:,} steps of {settings.data.batch_size:,} images, seed "
-            f"{settings.seed}, {ranks.hardware.summary()}{_host_summary(data.workers)}{start.summary()}"
+            f"{settings.seed}, {hardware.summary()}{_host_summary(data.workers)}{start.summary()}"
         )
-
         if ranks.is_main:
-            _rewind(run, start.step, earlier.get("first_step", 0) if earlier else start.step)
+            _rewind(run, start.step, recorder.record["first_step"])
 
         # From here a signal waits for the end of the step. The run starts once that holds on every rank.
         signals.defer()
         ranks.barrier()
-        if ranks.is_main:
-            record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
-            record["attention"] |= trial.record()
-            record["attention"]["options"] = sorted(getattr(attention.backend, "keywords", ()))
-            record["unreadable"] = callback.metrics.unreadable.known
-            if earlier:
-                record |= {key: earlier[key] for key in ("id", "created", "command", "cwd")}
-                record |= {"first_step": earlier.get("first_step", 0), "best": run.read().get("best")}
-            stack.enter_context(running(run, record, ranks.first_failure, wandb=wandb, signals=signals))
-            loggers = callback.metrics.loggers
-            stack.push(loggers.close)
-            loggers.start(record["config"], run.rows() if loggers.loggers else [])
+        stack.enter_context(
+            recorder.running(ranks.first_failure, wandb=wandb, is_stopping=lambda: bool(signals.received))
+        )
+        if ranks.is_main and callback.logger.others:
+            stack.push(callback.logger.close_others)
+            callback.logger.start_others(record["config"], run.rows())
+        _fit(trainer, callback, start.step, shows_bar=settings.trainer.enable_progress_bar)
 
-        started = time.perf_counter()
-        shown = ranks.is_main and settings.trainer.enable_progress_bar and not trainer.progress_bar_callback
-        with progress("Training", schedule.steps, start.step, shown=shown) as callback.update_bar:
+
+def _build_module(settings: Settings, setup: Setup, schedule: Schedule) -> ViTClassifier:
+    module = ViTClassifier(
+        setup.model,
+        label_smoothing=settings.augment.label_smoothing,
+        seed=settings.seed,
+        compile=settings.trainer.compile,
+        mask_queries=settings.input.mask_queries,
+        **settings.optim.plain() | {"warmup_steps": schedule.warmup_steps},
+    )
+    module.optimizer, module.is_read_later = build_optimizer(setup.model, settings.optim), True
+    return module
+
+
+def _build_loop(
+    job: Job,
+    ranks: Ranks,
+    signals: StopSignals,
+    recorder: Recorder,
+    setup: Setup,
+    module: ViTClassifier,
+    schedule: Schedule,
+    dry: DryRun,
+    start: Start,
+) -> tuple[Trainer, RunCallback]:
+    """The Trainer at the run's first step, and the callback that does the run's own work."""
+    settings, data, folder = job.settings, setup.data, recorder.files.path
+    if needs_second_derivative(settings.optim) and not dry.has_second_derivative:
+        raise ConfigError(
+            f"{settings.optim.name} needs second derivatives, which fused kernels and masked_safe lack. Use "
+            "attention=reference, or other attention in plain operations at every site."
+        )
+    is_dev_run, resumed = bool(settings.trainer.fast_dev_run), start.loop_state()
+    logger = RunLogger(folder, {} if is_dev_run else settings.logger.lightning_loggers(), job.instantiate)
+    checkpoints = Checkpoints(
+        recorder, settings.checkpoint, setup.about(), start.step if start.is_resume else None
+    )
+    known = recorder.record["unreadable"] = resumed.get("unreadable", {})
+    unreadable = UnreadableMonitor(known, data.training.order.images, settings.data.max_unreadable, recorder)
+    data.on_unreadable, data.on_loaded = unreadable.found.update, recorder.speed.stop_waiting
+    recorder.loggers = logger.send_to_others
+    recorder.speed.advice = None if settings.data.name == "sample" else data.what_would_help
+    callback = RunCallback(
+        module,
+        data,
+        schedule,
+        ranks,
+        signals,
+        recorder,
+        logger,
+        checkpoints=None if is_dev_run else checkpoints,
+        gradients=GradientMonitor(dict(setup.model.named_parameters()), dry.unused, schedule.steps),
+        unreadable=unreadable,
+        probe_images=-(-TOKENS // dry.tokens),
+        resumed=resumed,
+    )
+    trainer = build_trainer(
+        settings.trainer,
+        schedule,
+        ranks,
+        folder,
+        callbacks=[*build_callbacks(settings.callbacks, job.instantiate), callback],
+        loggers=[*logger.others, logger],
+        instantiate=job.instantiate,
+        has_unused=bool(dry.unused),
+        buffers_change=dry.buffers_change,
+    )
+    steps = StepLoop(trainer, callback.after_step, callback.validates)
+    trainer.fit_loop = ResumableFitLoop(steps, start.step, schedule.epoch_steps)
+    start.restore(module, trainer.scaler, ranks)
+    return trainer, callback
+
+
+def _fit(trainer: Trainer, callback: RunCallback, first_step: int, *, shows_bar: bool) -> None:
+    module, data, ranks, recorder = callback.module, callback.data, callback.ranks, callback.recorder
+    steps, run, started = callback.schedule.steps, recorder.files, time.perf_counter()
+    shown = shows_bar and ranks.is_main and not trainer.progress_bar_callback
+    try:
+        with progress("Training", steps, first_step, shown=shown) as callback.update_bar:
             trainer.fit(module, datamodule=data)
-            if data.validation_images and callback.validated_step != trainer.global_step:
+            if data.validation_images and recorder.record.get("validated_step") != trainer.global_step:
                 # A callback has stopped it at the end of an epoch, after the chance to validate.
                 trainer.validate(module, datamodule=data, verbose=False)
-        if ranks.is_main:
-            _finish(run, callback, time.perf_counter() - started)
+    except Interrupted:
+        ranks.say(f"Stopped. To go on: vitmask resume {shlex.quote(str(run.path))}")
+        raise
+    step = recorder.record["last_step"] = trainer.global_step
+    early = f", stopped early at step {step:,} of {steps:,}" if step < steps else ""
+    took = duration(time.perf_counter() - started)
+    ranks.say(f"Finished in {took}{early}: {describe_scores(module.scores)}", "bold green")
+    if (best := recorder.record.get("best")) and best["step"] != step:
+        ranks.say(
+            f"Best: {best['monitor']} {best['value']:.4g} at step {best['step']:,}, in {run.best_checkpoint}"
+        )
+    if unreadable := callback.unreadable.known:
+        ranks.say(f"{len(unreadable):,} unreadable training image(s) were replaced; run.json names them.")
+    ranks.say(f"Files: {run.path}")
 
 
 def _what_ranks_share(settings: Settings, record: Record) -> dict[str, Any]:
@@ -129,15 +224,3 @@ def _rewind(run: RunDirectory, step: int, first_step: int) -> None:
             f"{run.metrics.path} lacks step {some_of(map(str, missing))}, from before the checkpoint. The "
             "weights are not affected, but the curve keeps that gap."
         )
-
-
-def _finish(run: RunDirectory, callback: RunCallback, seconds: float) -> None:
-    scores, step, steps = callback.module.scores, callback.trainer.global_step, callback.schedule.steps
-    run.update(seconds=seconds, probe_seconds=callback.prober.seconds, result=scores, last_step=step)
-    early = f", stopped early at step {step:,} of {steps:,}" if step < steps else ""
-    say(f"Finished in {duration(seconds)}{early}: {describe_scores(scores)}", "bold green")
-    if (best := run.read().get("best")) and best["step"] != step:
-        say(f"Best: {best['monitor']} {best['value']:.4g} at step {best['step']:,}, in {run.best_checkpoint}")
-    if unreadable := callback.metrics.unreadable.known:
-        say(f"{len(unreadable):,} unreadable training image(s) were replaced; run.json names them.")
-    say(f"Files: {run.path}")

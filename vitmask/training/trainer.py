@@ -58,6 +58,7 @@ _EXPECTED_NOTICES = (
 
 
 def build_callbacks(configs: Mapping[str, Any], instantiate: Instantiate) -> list[Callback]:
+    """The callbacks that the config names. Those that would make the run's record untrue are refused."""
     callbacks = {name: instantiate(config, f"callbacks.{name}") for name, config in configs.items()}
     for name, callback in callbacks.items():
         if not isinstance(callback, Callback):
@@ -81,9 +82,9 @@ def build_trainer(
     loggers: list[Logger],
     instantiate: Instantiate,
     has_unused: bool,
-    buffers_change: bool = True,
+    buffers_change: bool,
 ) -> Trainer:
-    """A Trainer that leaves launching and signals to us. With `has_unused`, some gradients never come."""
+    """A Trainer that leaves launching and signals to us. `has_unused` is for parameters with no gradient."""
     _silence_expected_messages()
     hardware = ranks.hardware
     if torch.backends.mps.is_available() and settings.accelerator == "auto":

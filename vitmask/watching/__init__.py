@@ -1,5 +1,1 @@
-"""`watch`: probes, the NaN diagnosis and a run directory for any training loop."""
-
-from vitmask.watching.run import WatchedRun, watch
-
-__all__ = ["WatchedRun", "watch"]
+from vitmask.recording.watch import watch as watch  # FORWARD

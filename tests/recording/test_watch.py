@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.commands import record, rows
 from tests.numerics import coarse, faulty
-from tests.watching.loops import Net, as_rank, batch, fit
+from tests.recording.loops import Net, as_rank, batch, fit
 from vitmask import swap_attention, watch
 from vitmask.attention import masked_safe, reference
 from vitmask.comparison.as_json import plain
@@ -73,8 +73,12 @@ def test_under_ddp_a_nan_on_another_rank_is_traced(tmp_path):
     assert [rank.exitcode for rank in ranks] == [0, 0]
     assert list(probes(tmp_path / "good")) == [1, 2, 3]
     assert "needs other ranks" in record(tmp_path / "sharded")["probe_error"]
-    assert record(tmp_path / "bad")["non_finite"] == {"step": 2, "layer": "embed"}
-    assert "Rank 1 held the batch" in json.loads((tmp_path / "error0.json").read_text())
+    assert record(tmp_path / "bad")["non_finite"] == {
+        "step": 2,
+        "layer": "embed",
+        "remedy": "check the data and its preprocessing",
+    }
+    assert "embed, on rank 1" in json.loads((tmp_path / "error0.json").read_text())
 
 
 def test_the_answers_for_a_loop_of_ones_own(tmp_path):
@@ -178,7 +182,7 @@ def test_a_loop_with_little_to_go_on_is_told_so(tmp_path, capfd):
         model(batch(1)[0]).sum().backward()
         run.log({"val/top1": 0.8}, step=1)
         average(batch(1)[0])
-        assert run.recorder.latest.module is model
+        assert run._hook.latest.module is model
     assert "nothing to probe" in capfd.readouterr().err
     found = answers(tmp_path)["by hand"]
     assert found["answer"] == "unknown"

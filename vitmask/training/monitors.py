@@ -1,12 +1,11 @@
-"""Watches for troubles that matter only when they add up: idle gradients and unreadable images."""
+"""Monitors of troubles that matter only when they add up: idle gradients and unreadable images."""
 
 import numpy as np
 from torch.nn import Parameter
 
-from vitmask.distributed.ranks import Ranks
 from vitmask.errors import DataError
 from vitmask.numerics.gradients import EXPLANATIONS
-from vitmask.runs.directory import RunDirectory
+from vitmask.recording.recorder import Recorder
 from vitmask.terminal import some_of, warn
 from vitmask.training.datamodule import warn_unreadable
 
@@ -15,7 +14,7 @@ _MIN_IDLE_STEPS = 3  # below a zero-initialised head, the first step's gradients
 _ALWAYS_TOLERATED = 3
 
 
-class GradientWatch:
+class GradientMonitor:
     """Warns once about each trainable parameter whose gradient stays zero or missing."""
 
     def __init__(self, parameters: dict[str, Parameter], unused: list[str], steps: int) -> None:
@@ -25,7 +24,7 @@ class GradientWatch:
         self.reported: set[str] = set()
 
     def note(self, norms: np.ndarray) -> None:
-        """`norms` is (steps, parameters)."""
+        """Take in the norms of some steps' gradients, of shape (steps, parameters)."""
         for of_step in norms:
             self.idle_for = np.where(of_step == 0, self.idle_for + 1, 0)
         idle = [self.names[i] for i in np.flatnonzero(self.idle_for >= self.patience)]
@@ -38,13 +37,11 @@ class GradientWatch:
                 )
 
 
-class UnreadableWatch:
+class UnreadableMonitor:
     """Reports each replaced training image by name, and stops the run when there are too many."""
 
-    def __init__(
-        self, known: dict[str, str], images: int, share: float, ranks: Ranks, run: RunDirectory
-    ) -> None:
-        self.known, self.images, self.share, self.ranks, self.run = known, images, share, ranks, run
+    def __init__(self, known: dict[str, str], images: int, share: float, recorder: Recorder) -> None:
+        self.known, self.images, self.share, self.recorder = known, images, share, recorder
         self.found: dict[str, str] = {}  # on this rank, since the ranks last compared notes
 
     def news(self) -> dict[str, str]:
@@ -52,17 +49,17 @@ class UnreadableWatch:
         self.found.clear()
         return news
 
-    def note(self, by_rank: list[dict[str, str]]) -> None:
-        news = {name: reason for found in by_rank for name, reason in found.items()}
+    def note(self, news: dict[str, str]) -> None:
+        """Take in all ranks' `news`."""
         if not news:
             return
         self.known |= news
-        if self.ranks.is_main:
-            self.run.update(unreadable=self.known)
+        self.recorder.update(unreadable=self.known)
+        if self.recorder.writes:
             warn_unreadable(news)
         if len(self.known) > max(self.share * self.images, _ALWAYS_TOLERATED if self.share else 0):
             raise DataError(
                 f"{len(self.known):,} of {self.images:,} training images are unreadable, which is past "
-                f"data.max_unreadable={self.share}. {self.run.record_file} names them. "
+                f"data.max_unreadable={self.share}. {self.recorder.files.record_file} names them. "
                 "Restore them, or raise the limit."
             )

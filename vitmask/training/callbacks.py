@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from vitmask.errors import ConfigError
+from vitmask.recording.watch import WatchedRun, watch
 from vitmask.terminal import some_of
-from vitmask.watching import WatchedRun, watch
 
 
 class Watch(Callback):
@@ -30,7 +31,7 @@ class Watch(Callback):
         self.directory, self.accuracy, self.options = directory, accuracy, options
         self.run: WatchedRun | None = None
         self._losses: list[Tensor] = []
-        self._step = 0
+        self._step, self._stack = 0, ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -39,7 +40,7 @@ class Watch(Callback):
         self.run.step = self._step
         # `training_step` may call the module itself, or the network that it holds.
         by_size = sorted(pl_module.children(), key=lambda child: -sum(p.numel() for p in child.parameters()))
-        self.run.start(*by_size[:1], pl_module)
+        self._stack.enter_context(self.run.recording(*by_size[:1], pl_module))
 
     def on_before_optimizer_step(self, trainer: Trainer, *hook: Any) -> None:
         if self.run is not None:
@@ -67,12 +68,9 @@ class Watch(Callback):
         self.run.log(scores, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close(None)
+        self.run = None
+        self._stack.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close(exception)
-
-    def _close(self, error: BaseException | None) -> None:
-        run, self.run = self.run, None
-        if run is not None:
-            run.__exit__(None, error, None)
+        self.run = None
+        self._stack.__exit__(type(exception), exception, exception.__traceback__)

@@ -1,0 +1,109 @@
+"""`Replay`: a training pass that can be run again, to probe it, trace its NaN, or note how a run began."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vitmask.attention.sites import is_in_backend
+from vitmask.numerics._compat import map_tensors, tensors_in
+from vitmask.numerics.capture import keeping_modes
+from vitmask.numerics.nan_trace import Origin, locate_non_finite
+from vitmask.numerics.precision import autocast_to, unnoticed, without_tf32
+from vitmask.numerics.probes import Measurement, probe
+
+_OUTPUTS_KEPT = 64
+
+
+class FirstPass(NamedTuple):
+    """The evidence that two runs began alike."""
+
+    fingerprint: str  # of the inputs and the weights, less a backend's own. It ignores their names
+    output: list[float] | None
+    classes: int | None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A model and one batch. Running it changes no weight, gradient or random state."""
+
+    model: nn.Module
+    inputs: Any  # tensors, in any nesting
+    forward: Callable[[Any], Any]  # from those inputs to the model's output
+    loss: Callable[[Any], Tensor | None]  # from that output; None if the loss is not known
+    dtype: torch.dtype  # of autocast, or float32
+    compiler: str | None = None  # the `torch.compile` backend through which probes run the attention
+    repeats_dropout: bool = False  # whether `forward` draws as training did. If not, it runs in eval mode
+
+    def probe(self) -> dict[str, Measurement]:
+        """Each attention site's error against float64."""
+        return probe(self.model, self._output, self.dtype, loss=self.loss, compiler=self.compiler)
+
+    def trace(self) -> Origin | None:
+        """Where this pass first gives a NaN or an infinity, if it does."""
+
+        def loss() -> Any:
+            with autocast_to(self._device, self.dtype):
+                value = self.loss(output := self._output())
+            return sum(tensor.sum() for tensor in tensors_in(output)) if value is None else value
+
+        with ExitStack() as stack, self._aside(in_eval=not self.repeats_dropout), torch.enable_grad():
+            for parameter in self.model.parameters():
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+            origin = locate_non_finite(self.model, loss)
+        if origin and any(tensor.isnan().any() for tensor in tensors_in(self.inputs)):
+            return origin._replace(cause="bad_batch")
+        return origin
+
+    def first_pass(self) -> FirstPass:
+        """A fingerprint of the weights and the inputs, and the first numbers of the output in eval mode."""
+        features: list[Tensor] = []
+
+        def keep_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            features[:] = inputs[:1]
+
+        with ExitStack() as stack, self._aside(in_eval=True), torch.no_grad(), without_tf32():
+            for layer in self.model.modules():
+                if isinstance(layer, nn.Linear):
+                    stack.enter_context(layer.register_forward_pre_hook(keep_input))
+            with autocast_to(self._device, self.dtype):
+                logits = logits_in(self._output())
+        # A head that starts at zero gives the same output whatever lies below it, so its input stands in.
+        is_blank = logits is None or bool((logits == logits.flatten()[0]).all())
+        shown = next(iter(features), None) if is_blank else logits
+        weights = [weight for name, weight in self.model.named_parameters() if not is_in_backend(name)]
+        energy = sum(
+            each.data.cpu().double().square().sum().item() for each in weights + tensors_in(self.inputs)
+        )
+        return FirstPass(
+            hashlib.sha256(f"{energy:.11e}".encode()).hexdigest()[:16],
+            None if shown is None else shown.flatten()[:_OUTPUTS_KEPT].tolist(),
+            logits.shape[1] if logits is not None and logits.ndim == 2 else None,
+        )
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _output(self) -> Any:
+        return self.forward(map_tensors(torch.clone, self.inputs))  # a model may write to its inputs
+
+    @contextmanager
+    def _aside(self, *, in_eval: bool) -> Iterator[None]:
+        with unnoticed(self._device), keeping_modes(self.model):
+            if in_eval:
+                self.model.eval()
+            yield
+
+
+def logits_in(output: Any) -> Tensor | None:
+    """The tensor in a model's output that its loss is most likely made of."""
+    if isinstance(output, dict):  # Hugging Face's outputs are dicts too
+        output = output.get("logits", list(output.values()))
+    if isinstance(output, tuple | list):
+        output = next((item for item in output if isinstance(item, Tensor) and item.ndim), None)
+    return output if isinstance(output, Tensor) and output.is_floating_point() else None

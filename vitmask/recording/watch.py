@@ -1,0 +1,323 @@
+"""`watch`: probes, the NaN diagnosis and a run directory for a training loop of your own."""
+
+import json
+import math
+import operator
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from vitmask.atomic import atomic_write
+from vitmask.errors import ConfigError, RunError
+from vitmask.failures import Failure
+from vitmask.numerics._compat import all_finite_on_cpu
+from vitmask.numerics.nan_trace import Origin
+from vitmask.numerics.probes import TOKENS, Measurement
+from vitmask.recording.last_pass import LastPassHook, Pass, is_compiled, unwrapped
+from vitmask.recording.recorder import MIN_PROBE_INTERVAL, Recorder
+from vitmask.runs.directory import RunDirectory
+from vitmask.runs.logs import Row
+from vitmask.terminal import warn
+
+_FIRST_IMAGES = 8  # to probe, until it is known how many tokens one has
+_PRECISIONS = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_ORIGIN_FILE = "non-finite.json"
+_SECONDS_FOR_OTHER_RANKS = 10
+_NO_PASS = (
+    "watch saw no training pass of the model. Call it as model(...), not model.forward(...), and enter watch "
+    "before a compiled model first runs."
+)
+_NO_SITES = (
+    "The model makes no call of scaled_dot_product_attention, so there is nothing to probe. diff_models "
+    "tests attention that is written by hand."
+)
+
+
+def watch(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    seed: int = 0,
+    config: Mapping[str, Any] | None = None,
+    probe_every: int | None = None,
+    stop_on_nan: bool = True,
+    resume: bool = False,
+) -> "WatchedRun":
+    """Probe a model's attention while your own loop trains it, and write a run that `vitmask compare` reads.
+
+    Use it as `with watch(...) as run:`, on every rank or on rank 0 alone. It changes no training bit.
+
+    Args:
+        model: Any module that calls torch's SDPA, or that `swap_attention` has changed. It may be wrapped in
+            DDP or compiled.
+        directory: Where the run is written.
+        name: The backend's name in reports; by default the directory's, less a final `-SEED`.
+        seed: Runs are paired by it. It only names the seed that your loop uses.
+        config: Your settings, such as `{"lr": 1e-3}`. Runs are compared only where these agree.
+        probe_every: Steps between probes. By default a hundredth of the steps so far, and at least 50.
+        stop_on_nan: Raise `NonFiniteError` at a NaN, before the optimiser takes it in. Otherwise, warn.
+        resume: Go on in a directory that holds a run, dropping what it logged from your first step on.
+    """
+    if not isinstance(model, nn.Module) or (weight := next(model.parameters(), None)) is None:
+        raise ConfigError(f"watch takes an nn.Module with parameters, and got a {type(model).__name__}.")
+    if probe_every is not None and probe_every < 1:
+        raise ConfigError(f"probe_every={probe_every} is not a number of steps. Give 1 or more.")
+    config = json.loads(json.dumps(dict(config or {}), default=str))
+    if taken := {"seed", "attention"} & config.keys():
+        raise ConfigError(f"watch's config cannot hold `{min(taken)}`. Give name= and seed= to watch itself.")
+    name = str(name or re.sub(rf"[-_](seed)?{seed}$", "", Path(directory).absolute().name))
+    record = {
+        "kind": "watch",
+        "backend": name,
+        "command": ["python", *sys.orig_argv[1:]],
+        "config": config | {"seed": _whole(seed, "seed"), "attention": {"name": "custom", "label": name}},
+        "precision": "32",
+        "model": {"name": type(unwrapped(model)).__name__},
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "steps": 0,
+    }
+    recorder = Recorder(RunDirectory(Path(directory)), record, weight.device, *_rank_and_world())
+    return WatchedRun(model, recorder, probe_every, stop_on_nan, resume)
+
+
+class WatchedRun:
+    """The value of a `watch` block. It follows the loop through hooks, and tells the recorder what is due."""
+
+    def __init__(
+        self, model: nn.Module, recorder: Recorder, probe_every: int | None, stop_on_nan: bool, resume: bool
+    ) -> None:
+        self.model, self.recorder, self.step = model, recorder, 0
+        self.probe_every, self.stop_on_nan, self.resume = probe_every, stop_on_nan, resume
+        self._parameters = list(model.parameters())  # walking the modules at every step would cost 1%
+        self._hook = LastPassHook(self._parameters[0].device)
+        self._first_buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+        self._unread: list[Row] = []  # rows whose tensors may still be on their way
+        self._numbered: Pass | None = None  # the pass that `step` belongs to
+        self._checked: Pass | None = None  # the last whose gradients were checked
+        self._probe_images: int | None = _FIRST_IMAGES  # None for the whole batch
+        self._last_probe, self._next_probe = -1, 0
+        self._must_rewind = self._is_open = False
+
+    def __enter__(self) -> Self:
+        self._stack = ExitStack()
+        self._stack.enter_context(self.recording(self.model))
+        self._stack.enter_context(register_optimizer_step_pre_hook(self._on_optimizer_step))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    @contextmanager
+    def recording(self, *modules: nn.Module) -> Iterator[None]:
+        """A block during which the directory is open, and the passes of these modules are remembered."""
+        with ExitStack() as stack:
+            if self.recorder.writes:
+                stack.enter_context(self.recorder.files.locked())
+                self._claim_directory()
+            stack.enter_context(self.recorder.running())
+            for module in modules:
+                stack.enter_context(module.register_forward_hook(self._hook, with_kwargs=True))
+            self._is_open = True
+            try:
+                yield
+                self._read()
+                self._probe_if_due(is_last=True)
+                if self._hook.latest is None and self.recorder.writes:
+                    self.recorder.record["probe_error"] = _NO_PASS
+                    warn(_NO_PASS)
+            finally:
+                self._is_open, self.recorder.record["steps"] = False, self.step
+                with suppress(Exception):  # rows are left only after an error, which nothing may hide
+                    self._read()
+
+    def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers or one-element tensors.
+
+        Args:
+            metrics: `compare` reads `train/loss`, `val/top1` in percent, `val/loss` and `val/count`.
+            step: How many optimiser steps are done; by default, as many as were seen.
+        """
+        if not self._is_open:
+            raise RunError("This run is not open. Call run.log inside the block `with watch(...) as run:`.")
+        self._read()
+        if step is not None and ((step := _whole(step, "step")) >= self.step or "train/loss" in metrics):
+            self.step, self._numbered = step, self._hook.latest
+        self._number_pass()
+        values = {str(key): _scalar(key, value) for key, value in metrics.items()}
+        self._unread.append(values | {"step": self.step if step is None else step})
+        if not any(isinstance(value, Tensor) for value in values.values()):
+            self._read()
+        self._probe_if_due()
+        if (speed := self.recorder.speed).is_due(self.step):
+            images, self._hook.images = self._hook.images, 0
+            if speed.first_step and images:  # the first steps warm up
+                self.recorder.log_speed(self.step, images * self.recorder.world)
+            speed.restart(self.step)
+
+    def before_optimizer_step(self, *, may_overflow: bool = False) -> None:
+        """Check the gradients, and probe while the weights are still those of the pass."""
+        if self._hook.latest is self._checked:
+            return
+        self._checked = self._hook.latest
+        self._number_pass()
+        gradients = [] if may_overflow else [parameter.grad for parameter in self._parameters]
+        is_finite = _are_finite([grad for grad in gradients if grad is not None and not grad.is_sparse])
+        self._read()
+        if not is_finite:
+            self._diagnose("gradient", self.step)
+        self._probe_if_due()
+
+    @torch.compiler.disable
+    def _on_optimizer_step(self, optimizer: Optimizer, *hook: Any) -> None:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if any(id(parameter) in held for parameter in self._parameters):
+            if "optimizer" not in self.recorder.record:
+                settings = {key: optimizer.defaults.get(key) for key in ("lr", "weight_decay")}
+                self.recorder.record["optimizer"] = f"{type(optimizer).__name__} {settings}"
+            # A gradient scaler tells a fused optimiser to skip an overflow, and calls no other at one.
+            self.before_optimizer_step(may_overflow=hasattr(optimizer, "found_inf"))
+
+    def _claim_directory(self) -> None:
+        files = self.recorder.files
+        if files.record_file.exists() or files.metrics.path.exists():
+            if not self.resume or (earlier := files.read())["kind"] != "watch":
+                raise RunError(
+                    f"{files.path} holds a run already. Choose another directory, or delete that one. "
+                    "To go on with a watched run, pass resume=True."
+                )
+            self.recorder.go_on_from(earlier, "data", "result", "validated_step")
+            self._must_rewind = True
+        (files.path / _ORIGIN_FILE).unlink(missing_ok=True)
+
+    def _number_pass(self) -> None:
+        if self._hook.latest is not self._numbered:
+            self.step, self._numbered = self.step + 1, self._hook.latest
+
+    def _read(self) -> None:
+        """Write the waiting rows. On a GPU they wait until the host has to, to check the gradients."""
+        rows, self._unread = self._unread, []
+        rows = [{key: v.item() if isinstance(v, Tensor) else v for key, v in row.items()} for row in rows]
+        if rows and self._must_rewind:
+            files, self._must_rewind = self.recorder.files, False
+            for log in (files.metrics, files.probes, files.speed):
+                log.rewind(lambda row: row["step"] < rows[0]["step"])
+        self.recorder.log(rows)
+        for row in rows:
+            if not math.isfinite(row.get("train/loss", 0)):
+                self._diagnose("loss", row["step"])
+
+    def _probe_if_due(self, *, is_last: bool = False) -> None:
+        """It never raises: a probe must not cost anyone their training."""
+        recorder, step = self.recorder, self.step
+        is_due = step > self._last_probe and (step >= self._next_probe or is_last)
+        can_probe = recorder.writes and not self._must_rewind and "probe_error" not in recorder.record
+        if not (is_due and can_probe and self._hook.latest):
+            return
+        unit, is_first = self.probe_every or MIN_PROBE_INTERVAL, self._last_probe < 0
+        self._last_probe = step
+        self._next_probe = step - step % unit + (self.probe_every or max(unit, step // 100))
+        try:
+            with self._hook.replaying():
+                sites = self._probe()
+                if is_first:
+                    self._describe_model(self._hook.latest, sites)
+        except Exception as error:
+            recorder.record["probe_error"] = Failure.of(error).message
+            warn(f"vitmask cannot probe this model, so it only logs. {recorder.record['probe_error']}")
+            return
+        if self._probe_images and sites:
+            self._probe_images = -(-TOKENS // max(int(site["tokens"] or 1) for site in sites.values()))
+
+    def _probe(self) -> dict[str, Measurement]:
+        if self._probe_images:
+            with suppress(Exception):
+                return self.recorder.probe(self.step, self._hook.replay(self._probe_images))
+            self._probe_images = None  # an input that looked like a batch was none
+        return self.recorder.probe(self.step, self._hook.replay())
+
+    def _describe_model(self, first: Pass, sites: dict[str, Measurement]) -> None:
+        """Record what only a pass can show."""
+        if not sites:
+            warn(_NO_SITES)
+        with ExitStack() as stack:
+            while self._first_buffers:  # the pass has moved the statistics of any batch norm
+                buffer, before = self._first_buffers.popitem()
+                stack.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = before.to(buffer)
+            if not self.recorder.record.get("start"):
+                self.recorder.note_start(self._hook.replay(self._probe_images))
+        self.recorder.update(
+            precision=_PRECISIONS.get(first.dtype) or _PRECISIONS.get(self._parameters[0].dtype, "32"),
+            compiled=self._hook.was_compiled or any(map(is_compiled, first.module.modules())),
+            attention={"kernel": " and ".join(sorted({str(site["kernel"]) for site in sites.values()}))},
+        )
+
+    def _diagnose(self, what: str, step: int) -> None:
+        if "non_finite" in self.recorder.record:
+            return
+        with self._hook.replaying():
+            replays = (self._hook.replay() for latest in [self._hook.latest] if latest)
+            error = self.recorder.diagnose(what, step, replays, self._gather_by_file)
+        if self.stop_on_nan:
+            self.recorder.update(status="failed")  # at once, since torchrun may kill this rank
+            raise error
+        warn(str(error))
+
+    def _gather_by_file(self, own: Origin | None) -> list[Origin | None]:
+        """A NaN's origin on any rank. A collective would hang where only one rank is watched."""
+        file = self.recorder.files.path / _ORIGIN_FILE
+        if own and self.recorder.world > 1:
+            with suppress(OSError), atomic_write(file) as shared:
+                shared.write(json.dumps(own).encode())
+            time.sleep(0.5 * bool(self.recorder.rank))  # torchrun ends rank 0 once another rank has raised
+        deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+        while not own and self.recorder.world > 1 and time.monotonic() < deadline:
+            with suppress(OSError):
+                return [Origin(*json.loads(file.read_bytes()))]
+            time.sleep(0.02)
+        return [own]
+
+
+def _rank_and_world() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _are_finite(gradients: list[Tensor]) -> bool:
+    if not gradients:
+        return True
+    if gradients[0].is_cpu:  # where a norm of each would cost a small model 1% of its step
+        with suppress(RuntimeError):  # some are elsewhere, or complex
+            return all_finite_on_cpu(gradients)
+    total = torch.nn.utils.get_total_norm(gradients)  # which can overflow
+    return bool(total.isfinite()) or all(gradient.isfinite().all() for gradient in gradients)
+
+
+def _whole(number: Any, name: str) -> int:
+    with suppress(TypeError):
+        if (whole := operator.index(number)) >= 0:
+            return whole
+    raise ConfigError(f"{name}={number!r} is not valid. Give a whole number, from 0.")
+
+
+def _scalar(key: str, value: Any) -> float | Tensor:
+    """A tensor on an accelerator is left there, so that the host need not wait for it."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item() if value.is_cpu else value.detach().clone()
+    if not isinstance(value, str | Tensor) and key != "step":
+        with suppress(TypeError):
+            return value if type(value) is int else float(value)
+    what = "Give the step as step=" if key == "step" else "Log one number, such as its mean"
+    raise ConfigError(f"run.log cannot take `{key}`, a {type(value).__name__}. {what}.")
