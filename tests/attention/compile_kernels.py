@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.kernel import KernelCall
 from vitmask.attention.backends.masked_safe.triton import launch
 
 

@@ -1,17 +1,47 @@
-"""torch's own float64 attention as the judge, and the inputs and runs that it judges."""
+"""torch's own float64 attention as the judge, the inputs that it judges, and the kernels to run them on."""
 
+from pathlib import Path
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitmask.attention import masked_safe
-from vitmask.attention.call import Call
-from vitmask.attention.inspection import kernel_behind
+
+EMULATED = ["-I", str(Path(__file__).with_name("emulated")), "-O1"]
+HAS_16_LANES = torch.backends.cpu.get_cpu_capability() == "AVX512"
+OTHER_CPUS = {  # the instructions, and the compiler's flags
+    "4 lanes": ["fma", "-O1"],
+    "8 or 16 lanes": ["fma", "-D__AVX__" if HAS_16_LANES else "-D__AVX512F__", "-O1"],
+    "emulated avx512_bf16": ["avx512_bf16", *EMULATED],
+    "emulated amx": ["amx", *EMULATED],
+}
+C_KERNELS = ["this cpu", *OTHER_CPUS]
+PORTABLE_KERNELS = ["one tile", "many tiles"]
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+
+
+def on_kernels(*dtypes, kernels=(*PORTABLE_KERNELS, *C_KERNELS)):
+    """Run a test on every kernel of `masked_safe` for CPUs, with each `dtype` that reaches that kernel."""
+
+    def reaches(kernel, dtype):
+        if "emulated" in kernel:
+            return dtype == torch.bfloat16
+        return kernel in PORTABLE_KERNELS or dtype != torch.float64
+
+    pairs = [(kernel, dtype) for kernel in kernels for dtype in dtypes if reaches(kernel, dtype)]
+    return pytest.mark.parametrize("dtype", pairs, indirect=True, ids=lambda pair: f"{pair[0]}-{pair[1]}")
+
+
+def kernel_of(tensors, **options):
+    """The name of the kernel that `masked_safe` runs for a call."""
+    return masked_safe(*(tensor.detach().requires_grad_() for tensor in tensors), **options).grad_fn.kernel
 
 
 def in_c(*inputs, **options):
     output = masked_safe(*inputs, **options)
-    assert kernel_behind(output, Call(*inputs)) not in ("portable", None)
+    assert output.grad_fn.kernel.startswith("cpu_")
     return output
 
 

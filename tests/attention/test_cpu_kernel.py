@@ -6,10 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.attention.harness import assert_all_close, assert_same_bits, exact, in_c, qkv, run
+from tests.attention.harness import (
+    C_KERNELS,
+    assert_all_close,
+    assert_same_bits,
+    exact,
+    in_c,
+    on_kernels,
+    qkv,
+    run,
+)
 from vitmask import check_attention
 from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe.cpu import build
+from vitmask.attention.backends.masked_safe.cpu.launch import compile_to
 
 
 def test_weights_are_within_a_few_roundings_over_the_whole_range_of_scores():
@@ -27,8 +36,9 @@ def on_four_threads(function, *arguments):
     return future.result()
 
 
-def test_bits_depend_on_neither_padding_nor_threads(c_kernel):
-    query, key, value = qkv((2, 3), 70, 90, 16, dtype=torch.bfloat16)
+@on_kernels(torch.bfloat16, kernels=C_KERNELS)
+def test_bits_depend_on_neither_padding_nor_threads(dtype):
+    query, key, value = qkv((2, 3), 70, 90, 16, dtype=dtype)
     live = torch.rand(90) < 0.6
     alone = run(in_c, [query, key[:, :, live], value[:, :, live]])
     output, grad_query, grad_key, grad_value = on_four_threads(run, in_c, [query, key, value], live)
@@ -36,7 +46,7 @@ def test_bits_depend_on_neither_padding_nor_threads(c_kernel):
 
 
 @pytest.mark.parametrize("shared", [(1, 1, 200), (1, 2, 200), (5, 1, 200), (1, 1, 1)])
-def test_nor_do_those_of_a_gradient_that_heads_share(shared):
+def test_bits_of_a_gradient_that_heads_share_do_not_depend_on_threads(shared):
     tensors, bias = qkv((5, 2), 200, 90, 16), torch.randn(*shared, 90)
     bias[..., 70:140, :] = -torch.inf
     alone = run(in_c, tensors, bias.requires_grad_())
@@ -58,7 +68,8 @@ def test_the_gradient_of_a_sum_has_no_strides():
 
 
 @pytest.mark.slow
-def test_check_finds_nothing(c_kernel):
+@on_kernels(torch.bfloat16, kernels=C_KERNELS)
+def test_check_finds_nothing(dtype):
     report = check_attention(masked_safe, device="cpu")
     assert report.strict, report
 
@@ -69,5 +80,5 @@ def test_check_finds_nothing(c_kernel):
     [("amx", "tdpbf16ps"), pytest.param("avx512_bf16", "vdpbf16ps", marks=pytest.mark.slow)],
 )
 def test_the_real_instructions_compile(instructions, opcode, tmp_path):
-    build.compile_to(tmp_path / "kernel.s", instructions, "-march=sapphirerapids", "-S")
+    compile_to(tmp_path / "kernel.s", instructions, "-march=sapphirerapids", "-S")
     assert opcode in (tmp_path / "kernel.s").read_text()

@@ -11,25 +11,26 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.attention.harness import (
+    C_KERNELS,
+    DTYPES,
     assert_all_close,
     assert_same_bits,
     error,
     exact,
     holey_mask,
     in_c,
+    on_kernels,
     qkv,
     run,
 )
-from tests.attention.kernels import DTYPES, on_kernels
 from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe import dispatch, operators
+from vitmask.attention.backends.masked_safe import operators
 from vitmask.errors import AttentionError
 
 
 @on_kernels(*DTYPES)
 @pytest.mark.parametrize("lowest", [False, True])
-def test_false_minus_infinity_and_the_lowest_value_all_block(kernel_and_dtype, lowest):
-    dtype = kernel_and_dtype
+def test_false_minus_infinity_and_the_lowest_value_all_block(dtype, lowest):
     tensors, mask = qkv((3, 2), dtype=dtype), holey_mask()
     as_float = torch.zeros(mask.shape, dtype=dtype).masked_fill(
         ~mask, torch.finfo(dtype).min if lowest else -torch.inf
@@ -38,17 +39,18 @@ def test_false_minus_infinity_and_the_lowest_value_all_block(kernel_and_dtype, l
 
 
 @on_kernels(*DTYPES)
-def test_a_row_of_minus_1e9_is_an_ordinary_bias(kernel_and_dtype):
-    tensors, bias = qkv(dtype=kernel_and_dtype), torch.zeros(9, 11)
+def test_a_row_of_minus_1e9_is_an_ordinary_bias(dtype):
+    tensors, bias = qkv(dtype=dtype), torch.zeros(9, 11)
     bias[4] = -1e9
-    tolerance = {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(kernel_and_dtype, 1e-5)
+    tolerance = {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(dtype, 1e-5)
     assert_all_close(run(masked_safe, tensors, bias), exact(tensors), tolerance)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
 @pytest.mark.parametrize("learned", [False, True])
-def test_masks_with_dead_rows_agree_with_float64(portable_kernel, shape, is_causal, learned):
+@on_kernels(torch.float64)
+def test_masks_with_dead_rows_agree_with_float64(dtype, shape, is_causal, learned):
     tensors, allowed = qkv((3, 2), dtype=torch.float64), torch.rand(shape) < 0.5
     bias = torch.randn(shape, dtype=torch.float64).masked_fill(~allowed, -torch.inf).requires_grad_()
     mask = bias if learned else allowed
@@ -62,8 +64,9 @@ def test_masks_with_dead_rows_agree_with_float64(portable_kernel, shape, is_caus
 
 @pytest.mark.parametrize("shape", [(3, 1, 9, 11), (3, 2, 1, 11), (3, 1, 9, 1), (11,), ()])
 @pytest.mark.parametrize("boolean", [False, True])
-def test_so_they_do_in_the_c_kernels(c_kernel, shape, boolean):
-    dtype, tolerance = (torch.bfloat16, 2e-2) if "emulated" in c_kernel else (torch.float32, 5e-6)
+@on_kernels(torch.float32, torch.bfloat16, kernels=C_KERNELS)
+def test_masks_with_dead_rows_agree_with_float64_in_c(dtype, shape, boolean):
+    tolerance = 2e-2 if dtype == torch.bfloat16 else 5e-6
     tensors, allowed = qkv((3, 2), dtype=dtype), torch.rand(shape) < 0.5
     mask = allowed if boolean else torch.randn(shape).masked_fill(~allowed, -torch.inf)
     assert_all_close(run(in_c, tensors, mask), exact(tensors, mask.expand(3, 2, 9, 11)), tolerance)
@@ -71,8 +74,7 @@ def test_so_they_do_in_the_c_kernels(c_kernel, shape, boolean):
 
 @on_kernels(*DTYPES)
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
-def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(kernel_and_dtype, junk):
-    dtype = kernel_and_dtype
+def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(dtype, junk):
     (query, key, value), mask = qkv((3, 2), dtype=dtype), holey_mask()
     upstream = torch.randn_like(query)
     clean = run(masked_safe, (query, key, value), mask, upstream)
@@ -85,8 +87,8 @@ def test_dead_positions_are_exactly_zero_and_what_they_hold_changes_nothing(kern
 
 
 @on_kernels(*DTYPES[1:3])
-def test_keys_beyond_the_last_causal_query_are_dead(kernel_and_dtype):
-    tensors = qkv(queries=5, dtype=kernel_and_dtype)
+def test_keys_beyond_the_last_causal_query_are_dead(dtype):
+    tensors = qkv(queries=5, dtype=dtype)
     clean = run(masked_safe, tensors, is_causal=True)
     tensors[1][:, :, 5:] = tensors[2][:, :, 5:] = torch.nan
     assert_same_bits(run(masked_safe, tensors, is_causal=True), clean)
@@ -94,9 +96,9 @@ def test_keys_beyond_the_last_causal_query_are_dead(kernel_and_dtype):
 
 @on_kernels(*DTYPES)
 @pytest.mark.parametrize("which", range(4))
-def test_a_nan_that_is_attended_to_shows(kernel_and_dtype, which):
+def test_a_nan_that_is_attended_to_shows(dtype, which):
     tensors = [
-        *qkv((3, 2), dtype=kernel_and_dtype),
+        *qkv((3, 2), dtype=dtype),
         torch.zeros(3, 1, 9, 11).masked_fill(~holey_mask(), -torch.inf),
     ]
     tensors[which][0, 0, 1, 1] = torch.nan
@@ -123,8 +125,8 @@ def test_the_mask_may_change_before_backward(kind, compiled):
 
 
 @on_kernels(*DTYPES)
-def test_scores_that_fit_float32_give_finite_results(kernel_and_dtype):
-    dtype, size = kernel_and_dtype, 6e4 if kernel_and_dtype == torch.float16 else 3e18
+def test_scores_that_fit_float32_give_finite_results(dtype):
+    size = 6e4 if dtype == torch.float16 else 3e18
     query, _, value = qkv(width=64)
     tensors = [
         (query.sign() * size).to(dtype),
@@ -139,8 +141,8 @@ def test_scores_that_fit_float32_give_finite_results(kernel_and_dtype):
 @on_kernels(*DTYPES[1:])
 @pytest.mark.parametrize("spread", [1, 4, 16])
 @pytest.mark.parametrize("padded", [False, True])
-def test_error_is_at_most_twice_the_fused_kernels(kernel_and_dtype, spread, padded):
-    tensors = qkv((2, 2), 197, 197, 64, dtype=kernel_and_dtype, spread=spread)
+def test_error_is_at_most_twice_the_fused_kernels(dtype, spread, padded):
+    tensors = qkv((2, 2), 197, 197, 64, dtype=dtype, spread=spread)
     mask = (torch.arange(197) < torch.tensor([150, 64])[:, None])[:, None, None] if padded else None
     ours, fused = run(masked_safe, tensors, mask), run(F.scaled_dot_product_attention, tensors, mask)
     for mine, theirs, truth in zip(ours, fused, exact(tensors, mask), strict=True):
@@ -149,7 +151,7 @@ def test_error_is_at_most_twice_the_fused_kernels(kernel_and_dtype, spread, padd
 
 @on_kernels(torch.bfloat16)
 @pytest.mark.parametrize("keys", [240, 255])
-def test_so_it_is_when_all_scores_are_tied(kernel_and_dtype, keys):
+def test_error_is_at_most_twice_the_fused_kernels_when_all_scores_are_tied(dtype, keys):
     query, key, value = qkv((2, 2), 8, keys, 64, dtype=torch.bfloat16)
     tensors = [query * 0, key, value]
     truth = exact(tensors)[0]
@@ -157,8 +159,8 @@ def test_so_it_is_when_all_scores_are_tied(kernel_and_dtype, keys):
 
 
 @on_kernels(*DTYPES[1:3])
-def test_the_largest_values_do_not_overflow_their_sum(kernel_and_dtype):
-    query, key, value = qkv(dtype=kernel_and_dtype)
+def test_the_largest_values_do_not_overflow_their_sum(dtype):
+    query, key, value = qkv(dtype=dtype)
     assert masked_safe(query, key, torch.full_like(value, 3e38)).isfinite().all()
 
 
@@ -186,11 +188,10 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
-@pytest.mark.parametrize("in_c", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_memory_is_linear_and_sdpa_is_never_called(options, in_c, monkeypatch):
+@on_kernels(torch.float32, kernels=["this cpu", "one tile"])
+def test_memory_is_linear_and_sdpa_is_never_called(dtype, options, monkeypatch):
     for name in ("forward", "backward"):  # a dispatch mode would otherwise see one opaque operator
         monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
-    monkeypatch.setattr(dispatch, "_candidates", dispatch._candidates if in_c else lambda *_: ([], None))
     largest = []
     for length in (1024, 4096):
         mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)
@@ -212,12 +213,13 @@ def test_a_learned_bias_costs_no_more_than_its_own_size(monkeypatch):
 
 
 @on_kernels(*DTYPES)
-def test_same_inputs_same_bits(kernel_and_dtype):
-    tensors, mask = qkv((3, 2), dtype=kernel_and_dtype), holey_mask()
+def test_same_inputs_same_bits(dtype):
+    tensors, mask = qkv((3, 2), dtype=dtype), holey_mask()
     assert_same_bits(run(masked_safe, tensors, mask), run(masked_safe, tensors, mask))
 
 
-def test_backward_drops_the_weights_that_forward_dropped(portable_kernel):
+@on_kernels(torch.float64)
+def test_backward_drops_the_weights_that_forward_dropped(dtype):
     def seeded(*tensors):
         torch.manual_seed(3)
         return masked_safe(*tensors, dropout_p=0.4)

@@ -7,10 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.attention.harness import assert_same_bits, error, run
-from tests.attention.kernels import DTYPES, on_kernels
+from tests.attention.harness import DTYPES, assert_same_bits, error, on_kernels, run
 from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe import dropout
+from vitmask.attention.backends.masked_safe.kernel import dropout_mask, dropout_seeds
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 5e-6, torch.bfloat16: 1e-2, torch.float16: 1e-3}
 
@@ -88,7 +87,7 @@ def formula(query, key, value, attn_mask, allowed, dropout_p, scale):
         scores = scores + attn_mask.masked_fill(~allowed, 0)
     weights = scores.masked_fill(~allowed, -1e300).softmax(-1) * allowed
     if dropout_p:
-        kept = dropout.kept(dropout.draw_seeds(query), slice(0, query.shape[2]), key.shape[2], dropout_p)
+        kept = dropout_mask(dropout_seeds(query), slice(0, query.shape[2]), key.shape[2], dropout_p)
         weights = weights * kept / (1 - dropout_p)
     return weights @ value
 
@@ -120,10 +119,10 @@ def check_call(seed, dtype):
 
 @on_kernels(*DTYPES)
 @pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.slow)])
-def test_random_calls_agree_with_the_formula(kernel_and_dtype, count, request):
+def test_random_calls_agree_with_the_formula(dtype, count, request):
     first = random.Random(request.node.name).randrange(10**6)  # each kernel gets other calls
     for seed in range(first, first + count):
-        check_call(seed, kernel_and_dtype)
+        check_call(seed, dtype)
 
 
 @on_kernels(torch.float32, torch.bfloat16)
@@ -131,13 +130,13 @@ def test_random_calls_agree_with_the_formula(kernel_and_dtype, count, request):
 @pytest.mark.parametrize(
     "case", ["wide values", "narrow values", "causal", "learned bias", "key bias", "window"]
 )
-def test_error_is_at_most_twice_torchs_with_every_option(kernel_and_dtype, spread, case):
+def test_error_is_at_most_twice_torchs_with_every_option(dtype, spread, case):
     value_width = {"wide values": 96, "narrow values": 16}.get(case, 64)
     query, key, value = (torch.randn(1, 2, 197, width) for width in (64, 64, value_width))
-    tensors = [tensor.to(kernel_and_dtype) for tensor in (query * spread, key, value)]
+    tensors = [tensor.to(dtype) for tensor in (query * spread, key, value)]
     mask = {
-        "learned bias": torch.randn(1, 2, 197, 197).to(kernel_and_dtype).requires_grad_(),
-        "key bias": torch.randn(1, 2, 1, 197).to(kernel_and_dtype).requires_grad_(),
+        "learned bias": torch.randn(1, 2, 197, 197).to(dtype).requires_grad_(),
+        "key bias": torch.randn(1, 2, 1, 197).to(dtype).requires_grad_(),
         "window": torch.ones(197, 197, dtype=torch.bool).tril(20).triu(-20),
     }.get(case)
     wide_mask = mask.double() if case.endswith("bias") else mask
@@ -149,7 +148,7 @@ def test_error_is_at_most_twice_torchs_with_every_option(kernel_and_dtype, sprea
 
 
 @on_kernels(torch.float32)
-def test_dropout_repeats_with_the_seed_and_differs_without(kernel_and_dtype):
+def test_dropout_repeats_with_the_seed_and_differs_without(dtype):
     tensors = list(torch.randn(3, 2, 2, 20, 8))
     first = seeded(masked_safe, tensors, dropout_p=0.5)
     assert not torch.equal(masked_safe(*tensors, dropout_p=0.5), first[0])

@@ -1,4 +1,4 @@
-"""Which kernel `masked_safe` runs, what it says about that, and the trial of a fast one."""
+"""Which kernel `masked_safe` runs, what it says about that, and the self-test of a fast one."""
 
 import functools
 
@@ -6,43 +6,38 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.attention.harness import assert_all_close, exact, qkv, run
+from tests.attention.harness import assert_all_close, exact, kernel_of, qkv, run
 from vitmask import Context, Site, check_attention, swap_attention
 from vitmask.attention import masked_safe, sdpa, variants
 from vitmask.attention.backends.masked_safe import dispatch
-from vitmask.attention.backends.masked_safe.cpu import build
+from vitmask.attention.backends.masked_safe.cpu import launch
 from vitmask.attention.backends.masked_safe.cpu.launch import CpuKernel
-from vitmask.attention.call import Call
-from vitmask.attention.inspection import kernel_behind
 from vitmask.errors import AttentionError
 
 
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(dispatch, "_trial_failures", {})
-    for name in ("_candidates", "_kernel", "_say_once"):
+    monkeypatch.setattr(dispatch, "_self_tests", {})
+    for name in ("_fast_kernels", "_warn_once"):
         monkeypatch.setattr(dispatch, name, functools.cache(getattr(dispatch, name).__wrapped__))
-
-
-def kernel_of(tensors, **options):
-    return masked_safe(*(tensor.requires_grad_() for tensor in tensors), **options).grad_fn.kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_option_takes_the_fastest_kernel_without_a_word(dtype, caplog):
     bias = torch.randn(9, 11, requires_grad=True)
     kernel = kernel_of(qkv(dtype=dtype), attn_mask=bias, is_causal=True, dropout_p=0.1)
-    assert kernel == f"cpu_{build.product_instructions(dtype)[0]}"
+    assert kernel == launch.cpu_kernels(dtype)[0].name
     assert not caplog.records
 
 
 @pytest.mark.parametrize("name", ["Differential", "Gated", "RelativeBias", "Sinks", "Window"])
-def test_so_do_the_variants_that_are_a_softmax(name):
-    site, variant = Site("attn", 0, 1, 3, 8, 24, (2, 4)), getattr(variants, name)
-    call = Call(*(t.requires_grad_() for t in qkv(keys=9)), torch.arange(9).view(1, 9) < 7, 0.1)
+def test_the_variants_that_are_a_softmax_take_the_fastest_kernel(name, monkeypatch):
+    site, variant, ran = Site("attn", 0, 1, 3, 8, 24, (2, 4)), getattr(variants, name), []
+    monkeypatch.setattr(dispatch, "self_test", lambda kernel, case: ran.append(kernel.name))
     context = {"context": Context(site, torch.randn(2, 9, 24), prefix_tokens=1, grid=site.grid)}
-    output = variant(site)(*call[:5], **context if "context" in variant.forward.__annotations__ else {})
-    assert kernel_behind(output, call) == "cpu_fma"
+    call = *qkv(keys=9), torch.arange(9).view(1, 9) < 7, 0.1
+    variant(site)(*call, **context if "context" in variant.forward.__annotations__ else {})
+    assert set(ran) == {"cpu_fma"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +66,7 @@ def test_the_portable_kernel_can_be_asked_for(monkeypatch, caplog):
 
 def test_without_a_compiler_the_portable_kernel_runs_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(build, "library", build.library.__wrapped__)
+    monkeypatch.setattr(launch, "library", launch.library.__wrapped__)
     assert kernel_of(qkv()) == kernel_of(qkv(), is_causal=True) == "portable"
     (message,) = caplog.messages
     assert "no-such-compiler" in message
@@ -79,7 +74,7 @@ def test_without_a_compiler_the_portable_kernel_runs_and_says_so(monkeypatch, ca
 
 @pytest.mark.parametrize(("index", "part"), list(enumerate(["query", "key", "value", "mask"])))
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
-def test_a_kernel_that_is_wrong_in_its_trial_is_an_error_every_time(index, part, factor, monkeypatch):
+def test_a_kernel_that_is_wrong_in_its_self_test_is_an_error_every_time(index, part, factor, monkeypatch):
     def wrong(*arguments, right=CpuKernel.backward):
         grads = right(*arguments)
         grads[index].mul_(factor)
@@ -111,7 +106,7 @@ def test_a_kernel_that_cannot_start_is_replaced_and_says_so(monkeypatch, caplog)
     assert "ZeroDivisionError" in message
 
 
-def test_a_trial_draws_none_of_the_runs_random_numbers():
+def test_a_self_test_draws_none_of_the_runs_random_numbers():
     tensors, outputs = qkv(), []
     for _ in range(2):
         torch.manual_seed(0)
@@ -141,8 +136,10 @@ def test_the_masks_of_timms_models_take_triton_on_a_gpu(name, monkeypatch):
     timm, (arguments, size, kind), calls = pytest.importorskip("timm"), TIMM_MODELS[name], []
 
     def recording(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
-        calls.append(Call(query, key, value, attn_mask, dropout_p, is_causal, scale).as_autocast_sees_it())
-        return sdpa(*calls[-1])
+        calls.append(
+            (query.bfloat16(), key.bfloat16(), value.bfloat16(), attn_mask, dropout_p, is_causal, scale)
+        )
+        return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale)
 
     model = timm.create_model(name, **arguments)
     for module in model.modules():
@@ -150,7 +147,7 @@ def test_the_masks_of_timms_models_take_triton_on_a_gpu(name, monkeypatch):
             module.fused_attn = True
     with torch.autocast("cpu", torch.bfloat16):
         swap_attention(model, recording)(torch.randn(2, 3, size, size) if size else naflex_batch())
-    masks = (call.attn_mask for call in calls)
+    masks = (call[3] for call in calls)
     assert {None if m is None else "learned" if m.requires_grad else "constant" for m in masks} == {kind}
 
     def on_a_gpu(item):

@@ -12,7 +12,7 @@ from tests.attention.harness import assert_all_close, assert_same_bits, exact, h
 from vitmask import Context, Site, masked_softmax
 from vitmask.attention import attention_scores, masked_safe, reference, variants
 from vitmask.attention.backends.masked_safe import operators
-from vitmask.attention.backends.masked_safe.dropout import draw_seeds
+from vitmask.attention.backends.masked_safe.kernel import dropout_seeds
 from vitmask.errors import AttentionError
 
 SITE = Site("attn", 0, 1, 3, 8, 24, (2, 4))
@@ -59,7 +59,7 @@ def test_functionalize_is_refused():
         torch.func.functionalize(masked_safe)(*qkv())
 
 
-def test_so_is_a_second_derivative_by_the_mask():
+def test_a_second_derivative_by_the_mask_is_refused():
     (query, key, value), bias = qkv(), torch.randn(9, 11, requires_grad=True)
     output = masked_safe(query.requires_grad_(), key, value, bias)
     (gradient,) = torch.autograd.grad(output.sum(), query, create_graph=True)
@@ -144,7 +144,14 @@ def test_the_operators_pass_opcheck(dtype, every_option):
     tensors = [tensor.requires_grad_() for tensor in qkv(value_width=4, dtype=dtype)]
     options = (None, None, 0.0, False, 0.3, False)
     if every_option:
-        options = (torch.randn(1, 3, 9, 11, requires_grad=True), draw_seeds(tensors[0]), 0.2, True, 0.3, True)
+        options = (
+            torch.randn(1, 3, 9, 11, requires_grad=True),
+            dropout_seeds(tensors[0]),
+            0.2,
+            True,
+            0.3,
+            True,
+        )
     torch.library.opcheck(operators.forward_operator, (*tensors, *options))
     fields = [item.detach() if torch.is_tensor(item) else item for item in (*tensors, *options)]
     output, row_stats, _ = operators.forward(*fields)
@@ -190,7 +197,7 @@ def test_a_causal_bias_is_the_mask_that_it_stands_for(name):
 
 @pytest.mark.parametrize("backend", [masked_safe, by_softmax])
 @pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
-def test_so_it_is_with_fewer_queries_than_keys(backend, bias):
+def test_a_causal_bias_with_fewer_queries_than_keys(backend, bias):
     tensors = qkv((1, 2), 3, 7)
     torch.testing.assert_close(
         backend(*tensors, bias(3, 7)), F.scaled_dot_product_attention(*tensors, bias(3, 7))

@@ -10,18 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from vitmask import swap_attention
-from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe import dispatch, function
-from vitmask.attention.backends.masked_safe.interface import KernelCall
 from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for, using_tiles
 from vitmask.errors import AttentionError
 
 triton = pytest.importorskip("triton")
 from tests.attention.compile_kernels import AbsentGpu, call_of  # noqa: E402
-from vitmask.attention.backends.masked_safe.triton import launch, launcher  # noqa: E402
+from vitmask.attention.backends.masked_safe.triton import launch  # noqa: E402
 
 HERE = Path(__file__).parent
 CASES = HERE / "triton_cases.py"
@@ -120,37 +115,6 @@ def test_compiles_when_triton_takes_a_size_of_one_for_a_constant(tmp_path):
     assert len(compiled(80, ["float16:1:1:causal", f"float16:1:1:{EVERY_OPTION}"], tmp_path)) == 8
 
 
-def test_the_masks_that_timm_makes_reach_the_triton_kernel(monkeypatch):
-    timm = pytest.importorskip("timm")
-    calls, sizes = [], {"depth": 1, "embed_dim": 48, "num_heads": 2, "attn_drop_rate": 0.1}
-    monkeypatch.setattr(function, "attend", lambda call: calls.append(call) or call.query)
-    images, is_patch = torch.ones(2, 3, 32, 32), torch.arange(4) < torch.tensor([[4], [3]])
-    patches = {
-        "patches": torch.ones(2, 4, 768),
-        "patch_coord": torch.zeros(2, 4, 2).long(),
-        "patch_valid": is_patch,
-    }
-    for model, inputs in [
-        (timm.create_model("naflexvit_base_patch16_map", **sizes), patches),
-        (timm.create_model("beit_base_patch16_224", img_size=32, **sizes), images),
-        (timm.models.SwinTransformer(32, embed_dim=12, depths=(2,), num_heads=(2,), window_size=4), images),
-    ]:
-        with torch.autocast("cpu", torch.float16):
-            swap_attention(model, masked_safe)(inputs)
-    assert [call.mask is not None for call in calls] == [True] * 5
-
-    def on_a_gpu(item):
-        if not isinstance(item, torch.Tensor):
-            return item
-        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="cuda")
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(dispatch, "_candidates", dispatch._candidates.__wrapped__)
-    with FakeTensorMode():
-        choices = [dispatch.choose(KernelCall(*map(on_a_gpu, call)), run_trial=False) for call in calls]
-    assert choices == [("triton", None)] * 5
-
-
 def test_a_remembered_kernel_is_the_one_that_triton_would_choose(monkeypatch):
     launches = []
 
@@ -200,7 +164,7 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_choose(monkeypatch):
         assert {how for how, _ in launches} == {"remembered"}
         assert len(set(map(tuple, first))) == len(calls)
     finally:
-        launcher._launcher.cache_clear()
+        launch._launcher_for.cache_clear()
 
 
 def test_tiles_are_set_for_a_block_and_checked():

@@ -10,24 +10,24 @@ import torch.nn.functional as F
 from tests.attention.harness import assert_all_close, assert_same_bits, error, exact, holey_mask, qkv, run
 from tests.attention.test_masked_safe_differential import check_call, formula, random_call, spelled_out
 from vitmask.attention import masked_safe
-from vitmask.attention.backends.masked_safe import dispatch, trial
+from vitmask.attention.backends.masked_safe import dispatch
 from vitmask.attention.backends.masked_safe.triton import launch
-from vitmask.attention.backends.masked_safe.triton.tiling import KERNELS, Tiles, using_tiles
-from vitmask.attention.call import Call
-from vitmask.attention.inspection import kernel_behind
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, using_tiles
 from vitmask.errors import AttentionError
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
-TRIAL = trial.failure
+SELF_TEST = dispatch.self_test
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about NaN
 
 
 def tiles_of(own, step):
     """The interpreter takes as long for a large tile as for a small one. A GPU keeps the usual sizes."""
-    sizes = dict.fromkeys((*KERNELS, "bias_gradient"), Tiles(own, step, 4, 3))
+    sizes = dict.fromkeys(
+        ("forward", "query_gradient", "key_gradient", "bias_gradient"), Tiles(own, step, 4, 3)
+    )
     return using_tiles(**sizes) if INTERPRETED else nullcontext()
 
 
@@ -37,9 +37,9 @@ def full_of_junk(*arguments, new_empty=torch.Tensor.new_empty, **options):
 
 
 @pytest.fixture(autouse=True)
-def _no_trials_and_no_unwritten_memory(monkeypatch):
-    monkeypatch.setattr(trial, "failure", lambda *arguments: None)
-    monkeypatch.setattr(dispatch, "_trial_failures", {})
+def _no_self_tests_and_no_unwritten_memory(monkeypatch):
+    monkeypatch.setattr(dispatch, "self_test", lambda *arguments: None)
+    monkeypatch.setattr(dispatch, "_self_tests", {})
     if INTERPRETED:
         monkeypatch.setattr(torch.Tensor, "new_empty", full_of_junk)
     with tiles_of(64, 32):
@@ -48,7 +48,7 @@ def _no_trials_and_no_unwritten_memory(monkeypatch):
 
 def kernel_of(*tensors, **options):
     leaves = [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
-    return kernel_behind(masked_safe(*leaves, **options), Call(*leaves))
+    return masked_safe(*leaves, **options).grad_fn.kernel
 
 
 def on_device(backend, tensors, mask=None, upstream=None, **options):
@@ -62,7 +62,7 @@ def on_device(backend, tensors, mask=None, upstream=None, **options):
 def triton(tensors, mask=None, upstream=None, **options):
     def checked(*inputs, **options):
         output = masked_safe(*inputs, **options)
-        assert kernel_behind(output, Call(*inputs)) == "triton"
+        assert output.grad_fn.kernel == "triton"
         return output
 
     return on_device(checked, tensors, mask, upstream, **options)
@@ -260,8 +260,8 @@ def test_other_calls_take_the_portable_kernel_and_say_why(caplog):
 
 
 @slow
-def test_it_passes_its_trial_and_a_wrong_kernel_does_not(monkeypatch):
-    monkeypatch.setattr(trial, "failure", TRIAL)
+def test_it_passes_its_self_test_and_a_wrong_kernel_does_not(monkeypatch):
+    monkeypatch.setattr(dispatch, "self_test", SELF_TEST)
     mask = bias(9, 11).to(DEVICE)
     with tiles_of(256, 64):
         assert kernel_of(*qkv(), attn_mask=mask, is_causal=True, dropout_p=0.1) == "triton"

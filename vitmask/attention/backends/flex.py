@@ -48,6 +48,7 @@ def flex(
 
 
 def kernel_name(query: Tensor) -> str:
+    """What computes the call: `flex`, torch's compiled kernel, or `dense`, the whole score matrix."""
     return "flex" if query.is_cuda and query.dtype != torch.float64 else "dense"
 
 
@@ -55,7 +56,7 @@ vars(flex).update(variant=True, kernel_name=kernel_name)
 
 
 def _for_every_score(modifier: Modifier, *, takes_score: bool) -> Modifier:
-    """FlexAttention calls a modifier on scalars, so it is mapped over each axis, the innermost first."""
+    """A modifier of scalars, as FlexAttention takes it, mapped over the four axes of the scores."""
     for axis in (3, 2, 1, 0):
         of_indices = tuple(0 if other == axis else None for other in range(4))
         modifier = torch.vmap(modifier, (0, *of_indices) if takes_score else of_indices)
@@ -73,22 +74,18 @@ def _fused(
 ) -> Tensor:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    shape: Any = (*query.shape[:3], key.shape[2])
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
     modify = score_mod
     if attn_mask is not None:
-        bias = torch.as_tensor(mask_as_bias(attn_mask)).expand(shape)
+        bias = torch.as_tensor(mask_as_bias(attn_mask)).expand(batch, heads, queries, keys)
 
         def modify(score: Tensor, *indices: Tensor) -> Tensor:
             return (score if score_mod is None else score_mod(score, *indices)) + bias[indices]
 
-    block_mask = (
-        None
-        if mask_mod is None
-        else create_block_mask(mask_mod, shape[0], shape[1], shape[2], shape[3], query.device)
-    )
+    blocks = create_block_mask(mask_mod, batch, heads, queries, keys, query.device) if mask_mod else None
     kernel = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
     # Under autocast, a norm may have left the query and the key in float32.
-    return kernel(query.to(value.dtype), key.to(value.dtype), value, modify, block_mask, scale)
+    return kernel(query.to(value.dtype), key.to(value.dtype), value, modify, blocks, scale)
 
 
 @functools.cache

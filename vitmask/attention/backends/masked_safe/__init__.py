@@ -1,5 +1,10 @@
-"""`masked_safe`: attention that masks cannot break.
+"""`masked_safe`: softmax attention that masks cannot break, with its own forward and backward kernels.
 
-`function` checks a call, `autograd` ties its two passes together, and `operators` runs them. `dispatch`
-chooses their kernel: `triton` on a GPU, `cpu` in C, or `portable` in plain torch operations.
+A call goes through these modules in order:
+
+    function    checks the arguments, and reshapes them to four dimensions
+    autograd    gives the result its place in torch's graph
+    operators   runs a pass, as one operator wherever torch traces or compiles
+    dispatch    chooses the fastest kernel that takes the call and passes its self-test
+    kernel      is the interface of the three kernels: `triton` for GPUs, `cpu` in C, and `portable` in torch
 """

@@ -12,16 +12,12 @@ from torch import Tensor
 from vitmask.attention._compat import in_func_transform, in_functionalize
 from vitmask.attention.backends.masked_safe import operators
 from vitmask.attention.backends.masked_safe.dispatch import choose
-from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.kernel import KernelCall
 from vitmask.errors import AttentionError
 
 
 def attend(call: KernelCall) -> Tensor:
     """The output, with its place in the autograd graph."""
-    if in_func_transform() and torch.compiler.is_dynamo_compiling():
-        from vitmask.attention.backends.masked_safe.compiled import attend_in_transform
-
-        return attend_in_transform(*call)
     if in_func_transform():
         if in_functionalize():  # torch has no such rule for an autograd.Function
             raise AttentionError(
@@ -62,17 +58,21 @@ torch.library.register_autograd(operators.forward_operator, _backward, setup_con
 
 
 class _MaskedSafe(torch.autograd.Function):
+    """The rule for eager calls. Its node in the graph has the name of the kernel that ran, as `kernel`."""
+
     backward, jvp = staticmethod(_backward), staticmethod(_refuse)
 
     @staticmethod
     def forward(ctx: Any, *fields: Any) -> Tensor:
         _save(ctx, fields, results := operators.forward(*fields))
-        # For whoever asks the graph which kernel ran.
-        ctx.kernel = choose(KernelCall(*fields).without_idle_gradient(), run_trial=False).name
+        kernel, _ = choose(KernelCall(*fields).without_idle_gradient(), run_self_test=False)
+        ctx.kernel = kernel.name
         return results[0]
 
 
 class Transformable(torch.autograd.Function):
+    """The rule for torch.func's transforms."""
+
     generate_vmap_rule = True
     setup_context, backward, jvp = staticmethod(_save), staticmethod(_backward), staticmethod(_refuse)
 

@@ -1,4 +1,7 @@
-"""What torch.compile calls inside a torch.func transform. Importing this module imports the compiler."""
+"""`masked_safe` under torch.compile inside a torch.func transform.
+
+This is a module of its own, imported on first use, because `allow_in_graph` imports the whole compiler.
+"""
 
 from typing import Any
 
@@ -10,5 +13,5 @@ from vitmask.attention.backends.masked_safe.autograd import Transformable
 
 @torch.compiler.allow_in_graph
 def attend_in_transform(*fields: Any) -> Tensor:
-    """Dynamo cannot trace that class, but the stage after it can."""
+    """The output, as one call in Dynamo's graph: it cannot trace `Transformable`, but AOTAutograd can."""
     return Transformable.apply(*fields)[0]

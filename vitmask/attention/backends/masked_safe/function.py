@@ -2,11 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from vitmask.attention._compat import in_func_transform
 from vitmask.attention.backends.masked_safe.autograd import attend
-from vitmask.attention.backends.masked_safe.dropout import draw_seeds
-from vitmask.attention.backends.masked_safe.interface import KernelCall
+from vitmask.attention.backends.masked_safe.kernel import KernelCall, dropout_seeds
 from vitmask.attention.call import Call
 from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
 from vitmask.errors import AttentionError
@@ -45,11 +46,15 @@ def masked_safe(
         query, key, value = (_as_4d(tensor.expand(*batch, -1, -1), batch) for tensor in call[:3])
     if mask is not None:
         mask = _as_4d(mask if mask.requires_grad else without_broadcast_copies(mask), batch)
-    seeds = draw_seeds(query) if dropout_p > 0 else None
+    seeds = dropout_seeds(query) if dropout_p > 0 else None
     options = float(dropout_p), bool(call.is_causal), float(call.softmax_scale())
-    output = attend(
-        KernelCall(query, key, value, mask, seeds, *options, mask is not None and mask.requires_grad)
-    )
+    checked = KernelCall(query, key, value, mask, seeds, *options, mask is not None and mask.requires_grad)
+    if in_func_transform() and torch.compiler.is_dynamo_compiling():
+        from vitmask.attention.backends.masked_safe.compiled import attend_in_transform
+
+        output = attend_in_transform(*checked)
+    else:
+        output = attend(checked)
     return output if len(batch) == 2 else output.reshape(*batch, *output.shape[-2:])
 
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from vitmask.attention._compat import in_dispatch_mode, in_func_transform
-from vitmask.attention.backends.masked_safe.dispatch import announce, choose
-from vitmask.attention.backends.masked_safe.interface import KernelCall
-from vitmask.attention.backends.masked_safe.layout import empty_result
+from vitmask.attention.backends.masked_safe.dispatch import choose, warn_of_slower_kernel
+from vitmask.attention.backends.masked_safe.kernel import KernelCall, empty_result
 
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, "
@@ -28,7 +27,7 @@ def forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    """From the upstream gradient, the output, the row statistics and the call, the four gradients."""
+    """The four gradients, from the upstream gradient, the output, the row statistics and the call."""
     return (_backward if _is_plain(*arguments[:2]) else backward_operator)(*arguments)
 
 
@@ -54,17 +53,17 @@ def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     mask_copy = _empty_mask_copy(call)
     if call.mask is not None:
         call = call._replace(mask=mask_copy.copy_(call.mask))
-    choice = choose(call := call.without_idle_gradient())
-    announce(choice)
-    return *choice.kernel.forward(call), mask_copy
+    kernel, reason = choose(call := call.without_idle_gradient())
+    if reason:
+        warn_of_slower_kernel(kernel.name, reason)
+    return *kernel.forward(call), mask_copy
 
 
 def _backward(upstream: Tensor, output: Tensor, row_stats: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     asked = KernelCall(*fields)
     call = asked.without_idle_gradient()
-    grad_query, grad_key, grad_value, grad_mask = choose(call).kernel.backward(
-        call, upstream, output, row_stats
-    )
+    kernel, _ = choose(call)
+    grad_query, grad_key, grad_value, grad_mask = kernel.backward(call, upstream, output, row_stats)
     return grad_query, grad_key, grad_value, _zero_mask_gradient(asked) if grad_mask is None else grad_mask
 
 

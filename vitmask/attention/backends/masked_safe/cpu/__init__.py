@@ -1,1 +1,1 @@
-"""`masked_safe` for CPUs, in C that is compiled for the machine at hand on first use."""
+"""The CPU kernel of `masked_safe`. It is C, from attention.c on, which launch.py compiles and calls."""

@@ -26,8 +26,8 @@ static void wait_for_rows(Turn turn, Size rows) {
 }
 
 static void pass_on_rows(Turn turn, Size rows) {
-  wait_for_rows(turn,
-                rows);  // whoever follows must follow all earlier heads, even where this one adds nothing
+  // Whoever follows must follow all earlier heads, even where this one adds nothing.
+  wait_for_rows(turn, rows);
   atomic_store_explicit(turn.own, rows, memory_order_release);
 }
 

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "call.h"
+#include "tensors.h"
 
 typedef struct {
   Positions queries, keys;

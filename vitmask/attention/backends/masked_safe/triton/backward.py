@@ -1,4 +1,4 @@
-"""The backward pass in Triton: a kernel for the queries, and then one for the keys and values.
+"""The backward pass in Triton: a kernel for the queries, one for the keys and values, and one for a bias.
 
 A score's gradient is weight * (the weight's gradient - delta), where delta is the weighted mean of the
 latter over the row. So a row of them sums to zero.
@@ -7,17 +7,27 @@ latter over the row. So a row of them sums to zero.
 import triton
 import triton.language as tl
 
-from vitmask.attention.backends.masked_safe.triton.memory import (
+from vitmask.attention.backends.masked_safe.triton.masks import (
+    is_live,
+    largest_bias,
+    logits_of,
+    mask_of,
+    walk,
+)
+from vitmask.attention.backends.masked_safe.triton.primitives import (
+    KEYS,
+    QUERIES,
+    along,
+    dot,
     flat_index,
+    in_base_two,
+    is_kept,
     load_numbers,
     load_rows,
     own_block,
+    scaled,
     store_rows,
 )
-from vitmask.attention.backends.masked_safe.triton.scores import dot, in_base_two, is_kept, logits_of, scaled
-from vitmask.attention.backends.masked_safe.triton.sides import KEYS, QUERIES, along
-from vitmask.attention.backends.masked_safe.triton.survey import is_live, largest_bias
-from vitmask.attention.backends.masked_safe.triton.walk import walk
 
 
 @triton.jit
@@ -25,7 +35,7 @@ def query_gradient_kernel(
     call: tl.tuple, upstream: tl.tuple, stats: tl.tensor, deltas: tl.tensor, output: tl.tuple,
     grad_query: tl.tuple, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also fills `deltas`, for the other kernels.
+    """Writes a block of the query's gradient, and its `deltas` for the other kernels.
 
     Fused kernels take delta from the rounded output. Its error is then multiplied by any offset that the
     keys share, and can swamp the gradient. Here that delta is only an estimate: what a row of gradients
@@ -74,7 +84,7 @@ def key_gradient_kernel(
     call: tl.tuple, upstream: tl.tuple, stats: tl.tensor, deltas: tl.tensor, grad_key: tl.tuple,
     grad_value: tl.tuple, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Its tiles are (keys, queries), so that no weight needs transposing."""
+    """Writes a block of the key's and the value's gradient. Its tiles are (keys, queries)."""
     head, first = own_block(call, call.keys, OWN)
     columns = first + tl.arange(0, OWN)
     live = is_live(call, head, columns, KEYS, True)
@@ -111,10 +121,73 @@ def _add_queries(
 
 
 @triton.jit
+def bias_gradient_kernel(
+    call: tl.tuple, upstream: tl.tuple, stats: tl.tensor, deltas: tl.tensor, sums: tl.tensor, owned: tl.tuple,
+    shared: tl.tuple, OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes a tile of the bias's gradient: the sum over the tiles of scores to which that one is broadcast.
+
+    `owned` and `shared` count those two kinds of tile along the four axes. The second axis of the grid splits
+    the sum into parts, so that a small bias keeps the GPU busy too: `sums` is (parts, *the bias's shape).
+    """
+    own = _unravel(tl.program_id(0), owned)
+    total = tl.zeros([OWN, STEP], tl.float32)
+    for index in range(tl.program_id(1), shared[0] * shared[1] * shared[2] * shared[3], tl.num_programs(1)):
+        at = _unravel(index, shared)
+        rows = (own[2] + at[2]) * OWN + tl.arange(0, OWN)
+        columns = (own[3] + at[3]) * STEP + tl.arange(0, STEP)
+        total += _bias_tile(call, (own[0] + at[0], own[1] + at[1]), upstream, stats, deltas, rows, columns)
+
+    rows, columns = own[2] * OWN + tl.arange(0, OWN)[:, None], own[3] * STEP + tl.arange(0, STEP)[None, :]
+    height, width = call.queries, call.keys
+    if not call.mask.HAS_ROWS:
+        total, rows, height = tl.sum(total, 0, keep_dims=True), tl.zeros((1, 1), tl.int32), 1
+    sums += ((tl.program_id(1).to(tl.int64) * owned[0] + own[0]) * owned[1] + own[1]) * height * width
+    tl.store(sums + (rows * width + columns), total, (rows < height) & (columns < width))
+
+
+@triton.jit
+def _unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    row, head = index // sizes[3], index // sizes[3] // sizes[2]
+    return head // sizes[1], head % sizes[1], row % sizes[2], index % sizes[3]
+
+
+@triton.jit
+def _bias_tile(
+    call: tl.tuple, head: tl.tuple, upstream: tl.tuple, stats: tl.tensor, deltas: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    products = _products(call, head, call.query, call.key, rows, columns, call.WIDTH, True)
+    grad_weights = _products(call, head, upstream, call.value, rows, columns, call.VALUE_WIDTH, False)
+    delta = load_numbers(deltas + flat_index(call, head) * call.queries, rows, call.queries, True)
+    softmax = softmax_of(call, head, stats, rows, True)
+    weights = weights_of(products, softmax, call, head, rows, columns, QUERIES, True)
+    grad_scores, _ = grad_scores_of(weights, grad_weights, delta, call, head, rows, columns, QUERIES)
+    allowed, _ = mask_of(call, head, rows, columns, QUERIES, True)
+    return tl.where(allowed, grad_scores, 0.0)  # also in a row that has met a NaN
+
+
+@triton.jit
+def _products(
+    call: tl.tuple, head: tl.tuple, left: tl.tuple, right: tl.tuple, rows: tl.tensor, columns: tl.tensor,
+    WIDTH: tl.constexpr, IS_SCALED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """left @ right.T for a tile, in slices of the width: whole float32 rows would not fit the registers."""
+    live_rows = is_live(call, head, rows, QUERIES, True)
+    live_columns = is_live(call, head, columns, KEYS, True)
+    total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
+    for FROM in tl.static_range(0, WIDTH, 64):
+        of_rows = load_rows(left, head, rows, live_rows, WIDTH, FROM, FROM + 64)
+        of_columns = load_rows(right, head, columns, live_columns, WIDTH, FROM, FROM + 64)
+        total = dot(scaled(call, of_rows) if IS_SCALED else of_rows, tl.trans(of_columns), total)
+    return total
+
+
+@triton.jit
 def softmax_of(
     call: tl.tuple, head: tl.tuple, stats: tl.tensor, rows: tl.tensor, EDGE: tl.constexpr
 ) -> tl.tuple:
-    """What `weights_of` must know of each row."""
+    """What `weights_of` needs of each row: its largest bias, and the forward pass's two statistics."""
     stats += 2 * flat_index(call, head) * call.queries
     peak = load_numbers(stats, rows, call.queries, EDGE)
     log_total = load_numbers(stats + call.queries, rows, call.queries, EDGE)

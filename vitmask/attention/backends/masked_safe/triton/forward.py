@@ -3,25 +3,29 @@
 import triton
 import triton.language as tl
 
-from vitmask.attention.backends.masked_safe.triton.memory import (
+from vitmask.attention.backends.masked_safe.triton.masks import is_live, largest_bias, logits_of, walk
+from vitmask.attention.backends.masked_safe.triton.primitives import (
+    KEYS,
+    QUERIES,
+    dot,
     flat_index,
+    in_base_two,
+    is_kept,
     load_rows,
     own_block,
     padded,
+    scaled,
     store_rows,
 )
-from vitmask.attention.backends.masked_safe.triton.scores import dot, in_base_two, is_kept, logits_of, scaled
-from vitmask.attention.backends.masked_safe.triton.sides import KEYS, QUERIES
-from vitmask.attention.backends.masked_safe.triton.survey import is_live, largest_bias
-from vitmask.attention.backends.masked_safe.triton.walk import walk
 
 
 @triton.jit
 def forward_kernel(
     call: tl.tuple, output: tl.tuple, stats: tl.tensor, OWN: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """Leaves in `stats`, for each head, every query's largest logit and then log2 of its sum of weights.
+    """Writes a block of the output, and its rows' statistics.
 
+    For each head, `stats` holds every query's largest logit, and then log2 of every query's sum of weights.
     As one number, a large peak would round the logarithm away.
     """
     head, first = own_block(call, call.queries, OWN)

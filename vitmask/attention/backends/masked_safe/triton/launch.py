@@ -1,25 +1,33 @@
-"""The host's side of the Triton kernels. This module is a `Kernel`."""
+"""The host's side of the Triton kernels: their arguments, grids and launches. This module is a `Kernel`."""
 
 import functools
 import math
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from vitmask.attention.backends.masked_safe import dropout
-from vitmask.attention.backends.masked_safe.interface import Gradients, KernelCall
-from vitmask.attention.backends.masked_safe.layout import empty_result
-from vitmask.attention.backends.masked_safe.scaling import split_scale
-from vitmask.attention.backends.masked_safe.triton.arguments import Attention, Dropout, Mask, Matrices
-from vitmask.attention.backends.masked_safe.triton.backward import key_gradient_kernel, query_gradient_kernel
-from vitmask.attention.backends.masked_safe.triton.bias_gradient import bias_gradient_kernel
+from vitmask.attention.backends.masked_safe.kernel import (
+    Gradients,
+    KernelCall,
+    dropout_rescale,
+    dropout_threshold,
+    empty_result,
+    split_scale,
+)
+from vitmask.attention.backends.masked_safe.triton.backward import (
+    bias_gradient_kernel,
+    key_gradient_kernel,
+    query_gradient_kernel,
+)
 from vitmask.attention.backends.masked_safe.triton.forward import forward_kernel
-from vitmask.attention.backends.masked_safe.triton.launcher import Grid, Launcher, launcher_for
-from vitmask.attention.backends.masked_safe.triton.survey import survey_kernel
+from vitmask.attention.backends.masked_safe.triton.masks import survey_kernel
 from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, chosen, tiles_for
+
+name = "triton"
 
 _MAX_WIDTH = 128
 _MAX_OFFSET = 2**31 - 1  # one head's rows are addressed with 32 bits
@@ -28,6 +36,75 @@ _SURVEY_TILES = Tiles(64, 32, 4, 2)
 _BIAS_PROGRAMS = 1024  # enough to fill any GPU several times
 
 _constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+Grid = tuple[int, int, int]
+
+
+class Matrices(NamedTuple):
+    """A matrix for each batch and head. Its rows are unbroken, and a broadcast axis has a stride of 0."""
+
+    data: Any
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+
+
+class Mask(NamedTuple):
+    """The mask, and what `survey_kernel` finds in it."""
+
+    entries: Matrices  # 0 and 1 if it is boolean
+    columns: int
+    survey: Matrices
+    key_segment: int  # log2 of the keys that one bit of a query's reach stands for
+    query_segment: int
+    HAS_ROWS: Any  # False if it is the same for all queries
+    HAS_COLUMNS: Any
+    IS_BIAS: Any
+    LOWEST: Any  # the value that blocks
+
+
+class Dropout(NamedTuple):
+    seeds: Any  # (B, H, 2), contiguous
+    threshold: int
+    rescale: float
+
+
+class Attention(NamedTuple):
+    """A call as the kernels see it. Fields in capitals, and those that are None, are known at compile time.
+
+    A *logit* is a score divided by `logit_scale`, which is applied inside the exponential.
+    """
+
+    query: Matrices
+    key: Matrices
+    value: Matrices
+    mask: Any
+    dropout: Any
+    heads: int
+    queries: int
+    keys: int
+    exact_scale: float  # a signed power of two, for one side of the product
+    logit_scale: float  # the rest of the scale, which is positive
+    WIDTH: Any
+    VALUE_WIDTH: Any
+    IS_CAUSAL: Any
+
+
+class Launcher:
+    """Starts kernels for calls of one layout, and remembers the compiled ones.
+
+    To find them, Triton would inspect every argument at every launch, which is slow.
+    """
+
+    def __init__(self) -> None:
+        self.compiled: dict[tuple[Any, Tiles], Any] = {}
+
+    def __call__(self, kernel: Any, grid: Grid, tiles: Tiles, *arguments: Any) -> None:
+        own, step, warps, stages, registers = tiles
+        if (compiled := self.compiled.get((kernel.fn, tiles))) is not None:
+            compiled[grid](*arguments, own, step)
+        else:
+            options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+            self.compiled[kernel.fn, tiles] = kernel[grid](*arguments, own, step, **options)
 
 
 def refusal(call: KernelCall) -> str | None:
@@ -72,8 +149,15 @@ def backward(call: KernelCall, upstream: Tensor, output: Tensor, row_stats: Tens
 
 
 def _launcher(call: KernelCall, *others: Tensor) -> Launcher:
-    options = call.query.get_device(), call.dropout_p, call.is_causal, *chosen.items()
-    return launcher_for((call.query, call.key, call.value, call.mask, call.seeds, *others), options)
+    """The launcher for all that Triton specialises on: the options, and each tensor's sizes and alignment."""
+    tensors = call.query, call.key, call.value, call.mask, call.seeds, *others
+    layouts = [None if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for t in tensors]
+    return _launcher_for(call.query.get_device(), call.dropout_p, call.is_causal, *chosen.items(), *layouts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _launcher_for(*key: Hashable) -> Launcher:
+    return Launcher()
 
 
 def _bias_gradient(launch: Launcher, call: KernelCall, *arguments: Any) -> Tensor:
@@ -94,7 +178,7 @@ def _attention(launch: Launcher, call: KernelCall, key_step: int, query_step: in
     drop = mask = None
     if call.seeds is not None:
         rate = call.dropout_p
-        drop = Dropout(call.seeds.contiguous(), dropout.threshold(rate), dropout.rescale(rate))
+        drop = Dropout(call.seeds.contiguous(), dropout_threshold(rate), dropout_rescale(rate))
     if call.mask is not None:
         mask = _mask(call.mask, max(queries, keys), _segment(keys, key_step), _segment(queries, query_step))
     query, key, value = map(_readable, call[:3])
@@ -141,7 +225,7 @@ def _scales(scale: float, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _readable(tensor: Tensor) -> Matrices:
-    """The kernels read unbroken rows, whose strides are as well aligned as their width."""
+    """The tensor as the kernels read it: in unbroken rows, with strides as well aligned as their width."""
     (_, _, rows, width), (by_batch, by_head, by_row, by_column) = tensor.shape, tensor.stride()
     if by_column != 1 or (by_batch | by_head | by_row) % math.gcd(width, 8) or rows * by_row > _MAX_OFFSET:
         return _matrices(tensor.clone(memory_format=torch.contiguous_format))

@@ -10,24 +10,14 @@ from vitmask.errors import AttentionError
 
 
 class Tiles(NamedTuple):
+    """The sizes and the compiler's options for one kernel."""
+
     own: int  # the positions that one program writes
     step: int  # the positions of the other side that it takes at a time
     warps: int
     stages: int  # how many steps are loaded at once
     registers: int | None = 255  # for each thread. With None, ptxas may spill a few to fit one more program.
 
-
-KERNELS = ("forward", "query_gradient", "key_gradient")
-CANDIDATES = (
-    Tiles(64, 32, 4, 3),
-    Tiles(64, 64, 4, 2),
-    Tiles(64, 64, 4, 3),
-    Tiles(64, 128, 4, 3),
-    Tiles(128, 32, 4, 3),
-    Tiles(128, 32, 8, 3),
-    Tiles(128, 64, 4, 3),
-    Tiles(128, 64, 8, 3),
-)
 
 # For heads up to 64 wide, and for wider ones. They are chosen so that tested variants spill no register.
 _HALF = {
