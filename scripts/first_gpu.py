@@ -1,13 +1,74 @@
 """Try vitmask on a GPU: checks, probes, speed, tile sizes and short training runs. `make gpu` runs this."""
 
 import argparse
+import json
+import multiprocessing
 import os
 import signal
 import sys
 import time
+from collections import Counter
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # it runs from a checkout that is not installed
+
+
+from gpu.steps import STATUSES, Result, Row, run_steps
+
+from vitmask.atomic import atomic_write
+
+FORMAT_VERSION = 1
+_BAD = STATUSES[STATUSES.index("FAIL") :]
+
+
+@dataclass
+class Report:
+    """The results as one JSON file, which is rewritten after every step, and as a Markdown table."""
+
+    path: Path
+    machine: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+    seconds: int | None = None  # until every step has had its turn
+
+    @property
+    def rows(self) -> list[Row]:
+        """Every row, in the order of their steps' names."""
+        return [row for result in sorted(self.results, key=lambda result: result.step) for row in result.rows]
+
+    @property
+    def ok(self) -> bool:
+        return self.seconds is not None and not any(row.status in _BAD for row in self.rows)
+
+    def save(self) -> None:
+        head = {"format_version": FORMAT_VERSION, "ok": self.ok, "seconds": self.seconds}
+        content = head | {"machine": self.machine, "steps": [asdict(result) for result in self.results]}
+        strict = json.loads(json.dumps(content), parse_constant=str)  # JSON has no NaN
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(self.path) as file:
+            file.write(json.dumps(strict, indent=1).encode())
+
+    def table(self) -> str:
+        counts = Counter(row.status for row in self.rows)
+        summary = ", ".join(f"{counts[status]} {status}" for status in reversed(STATUSES) if counts[status])
+        ending = "interrupted" if self.seconds is None else f"in {self.seconds} s"
+        width = max((len(row.name) for row in self.rows), default=4)
+        rows = sorted(self.rows, key=lambda row: row.status not in _BAD)
+        return "\n".join(
+            [
+                f"{'OK' if self.ok else 'NOT OK'}: {summary or 'nothing ran'}; {ending}.",
+                "",
+                ", ".join(f"{name} {value}" for name, value in self.machine.items()),
+                "",
+                f"| {'Step':{width}} | Result  | Detail |",
+                f"|{'-' * (width + 2)}|---------|--------|",
+                *(f"| {row.name:{width}} | {row.status:7} | {_cell(row.detail)} |" for row in rows),
+            ]
+        )
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|").replace("<", r"\<")
 
 
 def main() -> int:
@@ -28,17 +89,14 @@ def main() -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     import torch
-    from gpu.backends import BACKENDS
-    from gpu.machine import affordable_jobs, describe
-    from gpu.plan import phases
-    from gpu.report import Report
-    from gpu.steps import preload, run_steps
+    from gpu.model import BACKENDS
+    from gpu.plan import affordable_jobs, describe, phases
 
     if not options.cpu and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no CUDA device. To rehearse without one, pass --cpu.")
     if unknown := set(options.backends or ()) - BACKENDS.keys():
         parser.error(f"Unknown backends {sorted(unknown)}. Choose from {', '.join(BACKENDS)}.")
-    plan = phases(options.backends or list(BACKENDS), options.only, on_gpu=not options.cpu)
+    plan = phases(options.backends or list(BACKENDS), options.only)
     if not any(phase.steps for phase in plan):
         parser.error("--only matches no step. Try check, probes, speed, tiles, train or tests.")
     report = Report(options.out, describe())
@@ -48,7 +106,7 @@ def main() -> int:
         parser.error(f"Cannot write {options.out}: {error}. Choose another file with --out.")
 
     # A fork is safe only before CUDA starts, and only torch itself is known not to start it.
-    preload("torch", *(["torch._dynamo"] if options.cpu else []))
+    multiprocessing.set_forkserver_preload(["torch", *(["torch._dynamo"] if options.cpu else [])])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for phase in plan:
@@ -56,8 +114,10 @@ def main() -> int:
             for result in run_steps(phase.steps, jobs, started + phase.ends_at * 60 * options.minutes):
                 print(f"{time.monotonic() - started:4.0f} s  {result.step}: {result.status}", file=sys.stderr)
                 if phase.is_reported:
-                    report.add(result)
-        report.finish(time.monotonic() - started)
+                    report.results.append(result)
+                    report.save()
+        report.seconds = round(time.monotonic() - started)
+        report.save()
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
     print(f"\n{report.table()}\n\nEvery figure and log is in {options.out}.")

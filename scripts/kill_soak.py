@@ -12,24 +12,17 @@ from pathlib import Path
 
 import torch
 
-STEPS = 60
-RECIPE = [
-    *("logger=none", "trainer.accelerator=cpu", "trainer.devices=2", "trainer.accumulate_grad_batches=2"),
-    *(
-        "data.batch_size=24",
-        "data.workers=1",
-        "augment=standard",
-        "model.drop_path_rate=0.1",
-        "optim.ema_decay=0.9",
-    ),
-    # Saving at every step, so that many kills land inside a save.
-    *(f"trainer.max_steps={STEPS}", "trainer.val_check_interval=20", "checkpoint.every_n_steps=1"),
-    "optim.warmup_steps=10",
-]
+# It saves at every step, so that many kills land inside a save.
+RECIPE = """
+    logger=none trainer.accelerator=cpu trainer.devices=2 trainer.accumulate_grad_batches=2
+    trainer.max_steps=60 trainer.val_check_interval=20 checkpoint.every_n_steps=1
+    data.batch_size=24 data.workers=1 augment=standard model.drop_path_rate=0.1
+    optim.ema_decay=0.9 optim.warmup_steps=10
+"""
 
 
 def start(directory: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "vitmask", "train", *RECIPE, f"hydra.run.dir={directory}"]
+    command = [sys.executable, "-m", "vitmask", "train", *RECIPE.split(), f"hydra.run.dir={directory}"]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
 
 

@@ -33,7 +33,7 @@ from pathlib import Path
 from gpu.steps import Row, Step, run_steps
 
 def misbehave(how, folder):
-    yield Row(how, "pass", "before")
+    yield Row("pass", "before")
     if how == "raise":
         raise ValueError("a | b")
     if how == "crash":

@@ -1,1 +1,1 @@
-"""The parts of scripts/benchmark.py. Each has a `run` that prints its figures and returns its ratios."""
+"""The benchmarks of scripts/benchmark.py. Each prints its figures and returns its ratios."""

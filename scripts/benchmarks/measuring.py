@@ -1,8 +1,11 @@
-"""Time contestants in turns, so that a machine's drift falls on all of them alike."""
+"""The benchmarks' instruments: time, peak memory, the machine, and `vitmask` run as a command."""
 
+import json
 import os
 import platform
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,19 +13,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
 import torch
 
 from vitmask.attention._compat import cpu_has_bf16
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-Work = Callable[[], object]
+CHECKOUT = Path(__file__).resolve().parents[2]
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+Work, Clock = Callable[[], object], Callable[[], float]
 _MIN_TURN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Timing:
-    seconds: list[float]  # one for each round
+    """The seconds that one contestant took in each round."""
+
+    seconds: list[float]
 
     @property
     def median(self) -> float:
@@ -45,22 +55,36 @@ class Timing:
         return f"{self.median * 1e3:9.2f} ms {self.spread}"
 
 
-def in_turns(contestants: Mapping[str, Work], rounds: int) -> dict[str, Timing]:
+def in_turns(
+    contestants: Mapping[str, Work], rounds: int, clock: Clock = time.perf_counter
+) -> dict[str, Timing]:
+    """Time the contestants in turns, so that a machine's drift falls on all of them alike."""
     for work in contestants.values():
         work()  # compiles kernels and fills caches
     repeats = {
-        name: max(1, round(_MIN_TURN_SECONDS / _seconds(work, 1))) for name, work in contestants.items()
+        name: max(1, round(_MIN_TURN_SECONDS / _seconds(work, 1, clock)))
+        for name, work in contestants.items()
     }
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for number in range(rounds):
         for name in list(contestants)[:: -1 if number % 2 else 1]:
-            seconds[name].append(_seconds(contestants[name], repeats[name]))
+            seconds[name].append(_seconds(contestants[name], repeats[name], clock))
     return {name: Timing(values) for name, values in seconds.items()}
+
+
+def _seconds(work: Work, repeats: int, clock: Clock) -> float:
+    synchronise = torch.cuda.synchronize if ON_GPU else lambda: None
+    synchronise()
+    started = clock()
+    for _ in range(repeats):
+        work()
+    synchronise()
+    return (clock() - started) / repeats
 
 
 def peak_bytes(work: Work) -> int:
     """The most that torch holds during `work`, beyond what it held before."""
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
@@ -78,16 +102,16 @@ def peak_bytes(work: Work) -> int:
 
 def product_rate(dtype: torch.dtype) -> float:
     """Operations per second in one large matrix product, which is the most that the device can do."""
-    if DEVICE.type == "cpu" and not cpu_has_bf16():
+    if not ON_GPU and not cpu_has_bf16():
         dtype = torch.float32  # torch's emulated bf16 product is a hundred times slower than the hardware
-    size = 8192 if DEVICE.type == "cuda" else 2048
+    size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=dtype)
     return 2 * size**3 / min(in_turns({"product": lambda: matrix @ matrix}, 7)["product"].seconds)
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It takes the indexes too, which would otherwise stay in the user's cache."""
+    """A temporary folder, which is also vitmask's cache, so that no index stays in the user's."""
     with tempfile.TemporaryDirectory(prefix="vitmask-benchmark-") as folder:
         os.environ["VITMASK_CACHE"] = f"{folder}/cache"
         yield Path(folder)
@@ -103,11 +127,25 @@ def describe_machine(device: str = DEVICE.type) -> str:
     return f"{processor}, {bf16}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
-def _seconds(work: Work, repeats: int) -> float:
-    synchronise = torch.cuda.synchronize if DEVICE.type == "cuda" else lambda: None
-    synchronise()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    synchronise()
-    return (time.perf_counter() - started) / repeats
+def vitmask(*arguments: object, checkout: Path = CHECKOUT) -> float:
+    """Run the command as a user does. Returns the seconds that it took."""
+    env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    command, started = [sys.executable, "-m", "vitmask", *map(str, arguments)], time.perf_counter()
+    result = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stdout + result.stderr)
+    return time.perf_counter() - started
+
+
+def rows_of(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def training_seconds(directory: Path, batch_size: int) -> float:
+    """A run's time in steps, loading, logging and probes; not in start-up, checkpoints or validation."""
+    rows = rows_of(directory / "speed.jsonl")
+    starts = [0, *(row["step"] for row in rows[:-1])]
+    return sum(
+        (row["step"] - start) * batch_size / row["speed/images_per_second"]
+        for start, row in zip(starts, rows, strict=True)
+    )

@@ -7,9 +7,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.attention import forward_and_backward, inputs
-from benchmarks.measuring import describe_machine, in_turns, peak_bytes, scratch_folder
-from benchmarks.runs import rows_of, training_seconds, vitmask
+from benchmarks.attention import arguments, forward_and_backward
+from benchmarks.measuring import (
+    describe_machine,
+    in_turns,
+    peak_bytes,
+    rows_of,
+    scratch_folder,
+    training_seconds,
+    vitmask,
+)
 from vitmask.attention import masked_safe
 
 _RECIPE_STEPS = 112_603
@@ -18,7 +25,7 @@ _RECIPE_STEPS = 112_603
 def attention_growth(rounds: int) -> dict[str, float]:
     shapes = {"usual": (16, 197), "batch": (160, 197), "length": (16, 1970)}
     works = {
-        name: forward_and_backward(masked_safe, inputs(*shape, torch.float32))
+        name: forward_and_backward(masked_safe, arguments(*shape, torch.float32))
         for name, shape in shapes.items()
     }
     times, memory = in_turns(works, rounds), {name: peak_bytes(work) for name, work in works.items()}
@@ -66,7 +73,7 @@ def long_comparison(real_run: Path, sweep: Path) -> None:
     print(f"{f'compare 12 x {_RECIPE_STEPS:,} steps':28}{seconds:10.1f} s{report / 1e6:14.1f} MB of report")
 
 
-def run(rounds: int = 3) -> dict[str, float]:
+def scale(rounds: int = 3) -> dict[str, float]:
     print(f"{describe_machine()}\nFloat32; forward and backward are medians of {rounds} rounds\n")
     with scratch_folder() as scratch:
         ratios = attention_growth(rounds) | run_growth(scratch)

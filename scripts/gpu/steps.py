@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -25,19 +25,20 @@ _LOG_END = 10_000
 class Row:
     """One line of the table, and the figures behind it."""
 
-    name: str
     status: str
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
+    name: str = ""  # by default, the step's
 
 
 @dataclass(frozen=True)
 class Step:
-    """Work that yields rows. Its weight is its share of the time."""
+    """Work that yields rows, for a process of its own."""
 
     name: str
     work: Callable[[], Iterable[Row]]
-    weight: int = 1
+    weight: int = 1  # its share of the time
+    skip: str | None = None  # why it cannot run here
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ class Result:
 
     step: str
     rows: list[Row]
-    seconds: float
-    log: str
+    seconds: float = 0
+    log: str = ""
+
+    def __post_init__(self) -> None:
+        self.rows[:] = [replace(row, name=row.name or self.step) for row in self.rows]
 
     @property
     def status(self) -> str:
@@ -62,20 +66,16 @@ def in_brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def preload(*modules: str) -> None:
-    """Import these once, and not in every step."""
-    _PROCESSES.set_forkserver_preload(list(modules))
-
-
 def run_steps(steps: Sequence[Step], jobs: int, deadline: float) -> Iterator[Result]:
     """A result for every step, by the deadline of `time.monotonic`.
 
     A step that outlasts its share of the time is stopped, and gets a second turn in what the others leave.
     What it has compiled by then is in Triton's cache.
     """
+    yield from (Result(step.name, [Row("skipped", step.skip)]) for step in steps if step.skip)
     stopped: dict[str, Result] = {}
     try:
-        for result in _one_turn(steps, jobs, deadline):
+        for result in _one_turn([step for step in steps if not step.skip], jobs, deadline):
             if result.status == "TIMEOUT":
                 stopped[result.step] = result
             else:
@@ -96,7 +96,7 @@ def _one_turn(steps: Sequence[Step], jobs: int, deadline: float) -> Iterator[Res
                 while waiting and len(running) < jobs:
                     step, left = waiting.pop(0), deadline - time.monotonic()
                     if left <= 0:
-                        yield Result(step.name, [Row(step.name, "TIMEOUT", "No time was left.")], 0, "")
+                        yield Result(step.name, [Row("TIMEOUT", "No time was left.")])
                         continue
                     share = 2 * jobs * step.weight  # generous, since most steps end early
                     limit = left * share / (share + sum(other.weight for other in waiting))
@@ -113,6 +113,8 @@ def _one_turn(steps: Sequence[Step], jobs: int, deadline: float) -> Iterator[Res
 
 
 class _Running:
+    """A step's process, with the files that take its rows and its output."""
+
     def __init__(self, step: Step, limit: float, stem: Path) -> None:
         self.step, self.limit, self.started = step, limit, time.monotonic()
         self.ends = self.started + limit
@@ -126,7 +128,7 @@ class _Running:
         return not self.process.is_alive() or time.monotonic() >= self.ends
 
     def kill(self) -> None:
-        """With whatever it has started. A process that is stuck in the driver may not die, so wait little."""
+        """End the process and all that it started. One that is stuck in the driver may not die."""
         assert self.process.pid is not None
         self.process.kill()
         with suppress(ProcessLookupError, PermissionError):
@@ -137,17 +139,15 @@ class _Running:
         code = self.process.exitcode
         self.kill()
         lines = self.rows.read_text().split("\n")[:-1]  # a last line without its end is not whole
-        rows, name = [Row(**json.loads(line)) for line in lines], self.step.name
+        rows = [Row(**json.loads(line)) for line in lines]
         if code is None:
-            rows.append(Row(name, "TIMEOUT", f"Stopped after {self.limit:.0f} s. The log shows where."))
+            rows.append(Row("TIMEOUT", f"Stopped after {self.limit:.0f} s. The log shows where."))
         elif code:
-            rows.append(
-                Row(name, "CRASH", signal.strsignal(-code) or "" if code < 0 else f"Exit code {code}")
-            )
+            rows.append(Row("CRASH", signal.strsignal(-code) or "" if code < 0 else f"Exit code {code}"))
         log = self.log.read_text(errors="replace")
         if len(log) > 2 * _LOG_END:  # a stack dump has the innermost call first, and a traceback last
             log = f"{log[:_LOG_END]}\n[...]\n{log[-_LOG_END:]}"
-        return Result(name, rows, round(time.monotonic() - self.started, 1), log)
+        return Result(self.step.name, rows, round(time.monotonic() - self.started, 1), log)
 
 
 def _in_child(step: Step, limit: float, rows: Path, log: Path) -> None:
@@ -162,5 +162,5 @@ def _in_child(step: Step, limit: float, rows: Path, log: Path) -> None:
                 file.write(json.dumps(asdict(row)) + "\n")
         except Exception as error:
             traceback.print_exc()
-            file.write(json.dumps(asdict(Row(step.name, "FAIL", in_brief(error)))) + "\n")
+            file.write(json.dumps(asdict(Row("FAIL", in_brief(error)))) + "\n")
         sys.stdout.flush()

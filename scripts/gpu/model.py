@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from benchmarks.measuring import ON_GPU
 from torch import Tensor, nn
 
-from gpu.machine import ON_GPU
 from vitmask.attention import Backend, flex, reference, swap_attention
 from vitmask.attention.registry import BUILT_IN
 
@@ -53,7 +53,7 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """On a GPU, it has the attention of ViT-S/16. It is shallow, so that it compiles quickly."""
+    """A ViT that is shallow, to compile quickly. On a GPU, it has the attention of ViT-S/16."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,6 +69,11 @@ class ViT(nn.Module):
             [self.cls_token.expand(len(images), -1, -1), self.patches(images).flatten(2).mT], 1
         )
         return self.head(self.blocks(tokens + self.positions).mean(1))
+
+
+def half_precision() -> str:
+    """The half precision that a run would train in here."""
+    return "fp16" if ON_GPU and torch.cuda.get_device_capability()[0] < 8 else "bf16"
 
 
 def model_and_batch(backend: str, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
