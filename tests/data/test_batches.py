@@ -11,12 +11,10 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import Pad, RandomResizedCrop
 
 from tests import datasets
-from vitmask.data.pipeline.batches import Batches
-from vitmask.data.pipeline.order import Order
-from vitmask.data.pipeline.preprocessing import Preprocessing
-from vitmask.data.pipeline.transforms import Patching, Transform
-from vitmask.data.sources.files import open_files
-from vitmask.data.sources.sample import open_sample
+from vitmask.data.batches import Batches, Order
+from vitmask.data.factory import open_sample
+from vitmask.data.files import open_files
+from vitmask.data.transforms import Patching, Preprocessing, Transform
 from vitmask.settings import AugmentSettings
 
 PREPROCESSING = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3, "bicubic", 0.875)

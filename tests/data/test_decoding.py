@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 from tests.datasets import encoded, picture
-from vitmask.data.sources import decoding
-from vitmask.data.sources.dataset import UnreadableImageError
-from vitmask.data.sources.decoding import decode
+from vitmask.data import decoding
+from vitmask.data.decoding import UnreadableImageError, decode
 
 ORANGE = Image.new("RGB", (12, 7), (230, 120, 20))
 GREY = Image.new("L", (12, 7), 90)

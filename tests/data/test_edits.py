@@ -9,13 +9,10 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from tests import datasets
 from tests.commands import assert_same_run, record, train
-from vitmask.data.pipeline.batches import Batches
-from vitmask.data.pipeline.edits import Edits
-from vitmask.data.pipeline.normalizing import Normalizer
-from vitmask.data.pipeline.order import Order
-from vitmask.data.pipeline.preprocessing import Preprocessing
-from vitmask.data.pipeline.transforms import Transform
-from vitmask.data.sources.sample import open_sample
+from vitmask.data.batches import Batches, Normalizer, Order
+from vitmask.data.device_augment import Edits
+from vitmask.data.factory import open_sample
+from vitmask.data.transforms import Preprocessing, Transform
 from vitmask.runs.recipe import recipe_of
 from vitmask.settings import AugmentSettings
 

@@ -10,7 +10,6 @@ import torch
 from tests import datasets
 from vitmask.distributed import container, cores
 from vitmask.training import ImageDataModule
-from vitmask.training.callbacks import speed
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96"}
 GPU = torch.device("cuda")
@@ -80,19 +79,3 @@ def test_the_advice_fits_the_run(placed):
     advice = placed(96, workers=2, augment=policy | {"on_device": True}).what_would_help(0.5)
     assert "data.workers=4" in advice
     assert "on_device" not in advice
-
-
-@pytest.mark.parametrize(("first_wait", "wait", "warnings"), [(0.1, 0.1, 1), (60, 0.01, 0)])
-def test_a_run_that_keeps_waiting_says_so_once(first_wait, wait, warnings, monkeypatch, capfd):
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(speed, "time", clock)
-    meter = speed.Speedometer(8, torch.device("cpu"), [], mock.Mock(), lambda share: "Add workers.")
-    for step in range(1, 301):
-        meter.start_waiting()
-        clock.now += first_wait if step == 1 else wait
-        meter.stop_waiting()
-        clock.now += 0.1
-        if step % speed.STEPS_PER_ROW == 0:
-            meter.write_row(step)
-    said = capfd.readouterr().err
-    assert said.count("Warning") == said.count("waits for data 50% of the time. Add workers.") == warnings

@@ -6,10 +6,10 @@ from timm.data import ImageNetInfo
 
 from tests import datasets
 from tests.datasets import DESCRIPTIONS, WNIDS
-from vitmask.data.sources.classes import head_indices, imagenet_classes
-from vitmask.data.sources.open import open_dataset
+from vitmask.data.classes import head_indices, imagenet_classes
+from vitmask.data.factory import open_dataset
 from vitmask.errors import WeightsError
-from vitmask.models.head import choose_head
+from vitmask.models.loading import choose_head
 from vitmask.models.weights import Weights
 from vitmask.settings import DataSettings, ModelSettings
 

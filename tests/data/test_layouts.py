@@ -11,10 +11,8 @@ import pytest
 from tests import datasets
 from tests.commands import record, rows, train
 from tests.datasets import WNIDS, expected, labelled, write
-from vitmask.data.sources import layouts
-from vitmask.data.sources.files import open_files
-from vitmask.data.sources.index import cache_folder
-from vitmask.data.sources.series import require_whole_series
+from vitmask.data.files import open_files
+from vitmask.data.webdataset import require_whole_series
 from vitmask.errors import DataError
 
 
@@ -47,22 +45,38 @@ def test_the_root_may_be_inside_a_kaggle_tree(inner, tmp_path):
     assert labelled(opened(datasets.kaggle(tmp_path) / inner).val) == expected("val")
 
 
+def save_solution(root, line, start="", encoding="utf-8"):
+    text = start + "".join(line.format(*row) for row in datasets.solution_rows())
+    (datasets.kaggle(root) / "LOC_val_solution.csv").write_bytes(text.encode(encoding))
+    return root
+
+
 @pytest.mark.parametrize(
-    ("line", "start", "encoding"),
+    ("line", "start"),
     [
-        ("{},{}\r\n", "\ufeff", "utf-8"),
-        ('"{}","{}"\n\n', "\n", "utf-8"),
-        ("{};{};;\r\n", "sep=;\r\n", "cp1252"),
-        ("{}\t{}\r\n", "", "utf-16"),
-        (' {}, "{}"\r', "", "utf-8"),
-        ("{1},{0}\n", "", "utf-8"),
-        ("{};{}\n", "Labels, as exported\n", "utf-8"),
+        ("{},{}\r\n", "\ufeff"),
+        ('"{}","{}"\n\n', "\n"),
+        ("{};{};;\r\n;;;\r\n", ""),
+        (' {}, "{}"\r', ""),
+        ("{1}\t{0}\n", ""),
     ],
 )
-def test_label_files_as_people_save_them(line, start, encoding, tmp_path):
-    text = start + "".join(line.format(*row) for row in datasets.solution_rows())
-    (datasets.kaggle(tmp_path) / "LOC_val_solution.csv").write_bytes(text.encode(encoding))
-    assert labelled(opened(tmp_path).val) == expected("val")
+def test_label_files_as_people_save_them(line, start, tmp_path):
+    assert labelled(opened(save_solution(tmp_path, line, start)).val) == expected("val")
+
+
+@pytest.mark.parametrize(
+    ("line", "start", "encoding", "cause"),
+    [
+        ("{},{}\n", "", "utf-16", "can't decode"),
+        ("{} {}\n", "", "utf-8", "delimiter"),
+        ("{},{}\n", "Labels, as exported\n", "utf-8", "starts with 'Labels,as exported'"),
+        ("{},{}\n", "ImageId,PredictionString\nlonely\n", "utf-8", "lacks the image or class in 'lonely'"),
+    ],
+)
+def test_any_other_label_file_gets_the_cause_and_the_remedy(line, start, encoding, cause, tmp_path):
+    with pytest.raises(DataError, match=f"{cause}.*save it as UTF-8 CSV with the header ImageId"):
+        opened(save_solution(tmp_path, line, start, encoding))
 
 
 def test_odd_names_links_and_system_files(tmp_path):
@@ -133,13 +147,11 @@ def test_what_would_mislabel_is_refused(form, damage, message, tmp_path):
 
 
 def test_the_index_is_reused_until_a_folder_changes(tmp_path, monkeypatch):
-    scans, scan_folder = [], layouts.scan_folder
-    monkeypatch.setattr(
-        layouts, "scan_folder", lambda builder, folder: scans.append(scan_folder(builder, folder))
-    )
+    monkeypatch.setenv("VITMASK_CACHE", str(tmp_path / "cache"))
     first = opened(datasets.folders(tmp_path / "a")).train.fingerprint()
+    written = {file: file.stat().st_ino for file in (tmp_path / "cache").glob("*.index")}
     assert opened(tmp_path / "a").train.fingerprint() == first
-    assert len(scans) == 2
+    assert [file.stat().st_ino == inode for file, inode in written.items()] == [True, True]
     assert opened(datasets.folders(tmp_path / "b")).train.fingerprint() == first
 
     write(tmp_path / "a" / "train" / WNIDS[1] / "new.jpg", b"")
@@ -150,7 +162,7 @@ def test_the_index_is_reused_until_a_folder_changes(tmp_path, monkeypatch):
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VITMASK_CACHE", str(tmp_path / "cache"))
     opened(root := datasets.folders(tmp_path / "data"))
-    for file in cache_folder().glob("*.index"):
+    for file in (tmp_path / "cache").glob("*.index"):
         _cut(file, -20)
     assert labelled(opened(root).train) == expected("train")
     monkeypatch.setenv("VITMASK_CACHE", str(file / "not a folder"))

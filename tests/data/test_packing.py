@@ -10,7 +10,7 @@ from tests import datasets
 from tests.commands import Background, rows, train, wait_until
 from tests.datasets import expected, labelled
 from vitmask.cli.main import main
-from vitmask.data.sources.files import open_files
+from vitmask.data.files import open_files
 from vitmask.errors import DataError
 
 
@@ -78,7 +78,7 @@ def test_short_side_shrinks_only_what_is_larger(tmp_path, capfd):
 
 def test_a_killed_worker_is_named(tmp_path, monkeypatch, capfd):
     source = datasets.folders(tmp_path / "source")
-    monkeypatch.setattr("vitmask.data.shards.contents_of", lambda _: signal.raise_signal(signal.SIGKILL))
+    monkeypatch.setattr("vitmask.data.packing.contents_of", lambda _: signal.raise_signal(signal.SIGKILL))
     assert main(["pack", str(source), str(tmp_path / "packed"), "--shard-size=2", "--workers=2"]) == 1
     assert "fewer --workers" in capfd.readouterr().err
 

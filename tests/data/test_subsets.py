@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import datasets
-from vitmask.data.sources.open import open_dataset
+from vitmask.data.factory import open_dataset
 from vitmask.errors import DataError
 from vitmask.settings import DataSettings
 

@@ -14,8 +14,7 @@ from tests.commands import ROOT, checkpoint, interrupted, record, resumed, rows,
 from vitmask.cli.main import main
 from vitmask.errors import WeightsError
 from vitmask.models.build import build_model
-from vitmask.models.head import choose_head
-from vitmask.models.state_dict import load_weights
+from vitmask.models.loading import choose_head, load_weights
 from vitmask.models.weights import Weights, read_weights
 from vitmask.settings import ModelSettings
 
@@ -126,7 +125,7 @@ def test_what_the_hub_cache_holds_loads_offline(tmp_path, monkeypatch, capfd):
     model = small_vit("ViTForImageClassification")
     (cached("owner/vit", model.state_dict()) / "config.json").write_text(json.dumps(model.config.to_dict()))
     assert torch.equal(read_weights("owner/vit").state["head.weight"], model.classifier.weight)
-    assert "preprocessor_config.json of owner/vit is not in the cache" in capfd.readouterr().err
+    assert "no preprocessor_config.json for owner/vit" in capfd.readouterr().err
     cached("timm/deit_tiny_patch16_224.fb_in1k", {"head.bias": torch.zeros(1000)})
     weights = read_weights("deit_tiny_patch16_224.fb_in1k")
     assert (weights.design["name"], weights.preprocessing["crop_pct"]) == ("deit_tiny_patch16_224", 0.9)

@@ -1,1 +1,1 @@
-"""Images and labels. `sources` reads what is on disk, `pipeline` makes batches, and `shards` packs."""
+"""Images and labels. An image's way to the model is `files`, `transforms`, `batches` and `loader`."""

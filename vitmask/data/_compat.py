@@ -1,4 +1,4 @@
-"""This package's uses of torch's private names. tests/test_compat.py has a test for each."""
+"""This package's uses of torch's private names. tests/data/test_compat.py has a test for each."""
 
 from typing import Any
 

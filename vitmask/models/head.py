@@ -1,3 +1,2 @@
 from vitmask.models.loading import Head as Head  # FORWARD
 from vitmask.models.loading import choose_head as choose_head  # FORWARD
-from vitmask.models.loading import index_hint as index_hint  # FORWARD

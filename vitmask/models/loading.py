@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +13,14 @@ from timm.models import VisionTransformer, naflexvit
 from torch import Tensor, nn
 
 from vitmask.attention.parameters import BACKEND, is_in_backend
-from vitmask.data.sources.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, imagenet_classes
-from vitmask.errors import ConfigError, WeightsError
+from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, imagenet_classes
+from vitmask.data.dataset import Dataset
+from vitmask.errors import ConfigError, DataError, WeightsError
+from vitmask.models.hugging_face import class_names
 from vitmask.models.weights import CLASSIFIER, Weights, unwrapped
 from vitmask.settings import ModelSettings, backend_title
 from vitmask.settings.keys import targets_in
-from vitmask.terminal import some_of
+from vitmask.terminal import some_of, warn
 
 _NOT_ARCHITECTURE = {"weights", "follow_weights", "use_ema", "new_head", "num_classes", "grad_checkpointing"}
 
@@ -85,7 +87,7 @@ def choose_head(
         raise WeightsError(
             f"{weights.source} has {has}, so it cannot score these {len(classes):,} "
             f"({some_of(map(repr, classes), 3)}). Point data.root at the classes it was trained on, or "
-            "fine-tune it with `vitmask train`." + index_hint(classes, loaded or 0)
+            "fine-tune it with `vitmask train`." + _index_hint(classes, loaded or 0)
         )
     outputs = model.num_classes or len(classes)
     if outputs == len(classes):
@@ -95,11 +97,32 @@ def choose_head(
     raise ConfigError(
         f"model.num_classes={outputs} does not fit the data's {len(classes):,} classes. Leave it out; "
         "it is for training a subset of ImageNet with the whole 1,000-way head."
-        + index_hint(classes, outputs if outputs == IMAGENET_OUTPUTS else 0)
+        + _index_hint(classes, outputs if outputs == IMAGENET_OUTPUTS else 0)
     )
 
 
-def index_hint(classes: list[str], outputs: int) -> str:
+def outputs_for_classes(model: nn.Module, dataset: Dataset) -> Sequence[int]:
+    """The output that stands for each of the data's classes, in a model that the user has built."""
+    classes = dataset.classes
+    outputs = getattr(model, "num_classes", None) or len(classes)
+    if outputs < len(classes):
+        raise DataError(
+            f"{dataset.title} has {len(classes):,} classes, and the model has {outputs:,} outputs. Build it "
+            "with num_classes=data.num_classes."
+        )
+    names = class_names(getattr(getattr(model, "config", None), "id2label", None))
+    names = names or class_names(getattr(model, "pretrained_cfg", {}).get("label_names"))
+    names = names if names and len(names) == outputs else None
+    if indices := head_indices(classes, outputs, names, indexed_heads=dataset.indexed_heads):
+        return indices
+    warn(
+        f"The model's {outputs:,} outputs are not known to stand for {some_of(classes, 3)}, so these take "
+        f"the first {len(classes):,}.{_index_hint(classes, outputs)}"
+    )
+    return range(len(classes))
+
+
+def _index_hint(classes: list[str], outputs: int) -> str:
     """The advice for classes whose names could be indices into a head of that size."""
     if not all_numbers(classes) or max(map(int, classes)) >= outputs:
         return ""

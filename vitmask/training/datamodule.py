@@ -1,40 +1,26 @@
 """`ImageDataModule`, the Lightning data module: this rank's share of every batch."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import psutil
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
-from vitmask.data.pipeline.batches import FILLER, Batch, Batches
-from vitmask.data.pipeline.loader import BatchLoader
-from vitmask.data.pipeline.normalizing import Images, Labels, Normalizer
-from vitmask.data.pipeline.order import Order
-from vitmask.data.pipeline.preprocessing import choose_preprocessing
-from vitmask.data.pipeline.sharding import TrainingBatches, ValidationBatches
-from vitmask.data.pipeline.transforms import Transform
-from vitmask.data.sources.classes import head_indices
-from vitmask.data.sources.dataset import Dataset
-from vitmask.data.sources.open import open_dataset
-from vitmask.distributed import container
-from vitmask.distributed.cores import cores_of_rank
+from vitmask.data.batches import FILLER, Batch, Batches, Images, Labels, Normalizer, Order
+from vitmask.data.dataset import Dataset
+from vitmask.data.factory import open_dataset
+from vitmask.data.loader import BatchLoader, RankResources, TrainingBatches, ValidationBatches, loading_advice
+from vitmask.data.transforms import Transform, choose_preprocessing
 from vitmask.distributed.devices import require_even_split
 from vitmask.errors import ConfigError, DataError
 from vitmask.models.build import stated_input
-from vitmask.models.head import index_hint
-from vitmask.models.hugging_face import class_names
+from vitmask.models.loading import outputs_for_classes
 from vitmask.settings import AugmentSettings, DataSettings
 from vitmask.settings.keys import DEFAULTS
-from vitmask.settings.limits import MAX_WORKERS
 from vitmask.terminal import some_of, warn
-
-_MEMORY_FOR_WORKERS = 0.5  # the share that their batches may take, unless data.workers is set
-_BATCHES_PER_WORKER = 4  # two that wait, each in shared and then in pinned memory
 
 
 class ImageDataModule(LightningDataModule):
@@ -72,9 +58,9 @@ class ImageDataModule(LightningDataModule):
         train = self.dataset.train
         self.epoch_steps = max(1, round(len(train.labels) / self.settings.batch_size)) if train else 0
         self.validation_images = len(self.dataset.val.labels)
-        # Hears of training images that were replaced, as {name: reason}.
+        # Called with the training images that were replaced, as {name: reason}.
         self.on_unreadable: Callable[[dict[str, str]], None] = warn_unreadable
-        # Hears that a training batch has arrived, before it goes to the device.
+        # Called when a training batch has arrived, before it goes to the device.
         self.on_loaded: Callable[[], None] | None = None
         self._loaders: list[BatchLoader] = []
 
@@ -98,51 +84,37 @@ class ImageDataModule(LightningDataModule):
             order = Order(len(dataset.train.labels), size, self.seed, self.augment.repeats)
             batches = Batches(dataset.train, self.transform, self.outputs)
             self.training = TrainingBatches(batches, order, rank, world, accumulate)
-        batches, per_pass = Batches(dataset.val, self.transform, self.outputs), size // (world * accumulate)
-        self.validation = ValidationBatches(batches, self.validation_images, rank, world, max(per_pass, 1))
-        self.cores = max(1, int(min(cores_of_rank(per_node), container.core_quota() / per_node)))
-        batch_bytes = max(per_pass, 1) * self.transform.image_bytes
-        memory = min(psutil.virtual_memory().total, container.memory_limit()) / per_node
-        if (as_floats := 4 * batch_bytes) > memory and dataset.train is not None:
+        batches, per_pass = (
+            Batches(dataset.val, self.transform, self.outputs),
+            max(1, size // (world * accumulate)),
+        )
+        self.validation = ValidationBatches(batches, self.validation_images, rank, world, per_pass)
+
+        resources, batch_bytes = RankResources.measure(per_node), per_pass * self.transform.image_bytes
+        if (as_floats := 4 * batch_bytes) > resources.memory and dataset.train is not None:
             raise ConfigError(
                 f"One pass of {per_pass:,} images would take {as_floats / 1e9:,.0f} GB, and a rank has "
-                f"{memory / 1e9:,.0f} GB of memory. Lower data.batch_size or the image size, or raise "
-                "trainer.accumulate_grad_batches."
+                f"{resources.memory / 1e9:,.0f} GB of memory. Lower data.batch_size or the image size, or "
+                "raise trainer.accumulate_grad_batches."
             )
-        room = min(_MEMORY_FOR_WORKERS * memory, container.shared_memory_limit() / per_node)
-        with_room = int(room / (_BATCHES_PER_WORKER * batch_bytes))
-        usual = max(1, min(self.cores - 1, with_room, MAX_WORKERS))
         # On a CPU the model wants every core, and takes far longer over an image than the loader does.
-        usual = 0 if device.type == "cpu" or dataset.layout.startswith("bundled") else usual
+        usual = 0 if device.type == "cpu" or dataset.in_memory else resources.workers_for(batch_bytes)
         self.workers = usual if self.settings.workers is None else self.settings.workers
+        self.cores = resources.cores
 
     def what_would_help(self, waiting: float) -> str:
-        """For a run that spends that share of its time waiting for batches."""
-        needed = max(self.workers + 1, math.ceil(max(self.workers, waiting) / max(1 - waiting, 0.01)))
-        if self.device.type == "cpu":  # where workers take their cores from the model
-            remedies = [f"set data.workers={min(needed, max(self.cores, self.workers + 1))}"]
-        elif needed < self.cores:
-            remedies = [f"set data.workers={needed}"]
-        else:
-            remedies = [f"give each rank {needed + 1} cores for {needed} workers (srun --cpus-per-task)"]
-        could_move = self.augment.rand_augment and not (self.augment.on_device or self.transform.patching)
-        if could_move and self.device.type != "cpu":
-            remedies.append("set augment.on_device=true, so that the device carries out RandAugment")
-        if self.settings.root is None:
-            remedies.append("make your Dataset's __getitem__ faster")
-        else:
-            remedies.append("shrink large images once with `vitmask pack --short-side 256`")
-            remedies.append("copy the data to a local disk")
-        return (
-            f"A rank has {self.workers} loader worker(s) and {self.cores} core(s). What would help:"
-            + "".join(f"\n  - {remedy}" for remedy in remedies)
-        )
+        """The advice for a run that spends that share of its time waiting for batches."""
+        facts = {"on_cpu": self.device.type == "cpu", "from_files": self.settings.root is not None}
+        return loading_advice(waiting, self.workers, self.cores, self.transform, **facts)
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
         if not hasattr(self, "transform"):
             module = trainer.lightning_module if trainer else nn.Module()
-            self._follow(getattr(module, "model", module))
+            model = getattr(module, "model", module)
+            outputs = outputs_for_classes(model, self.dataset)
+            preprocessing = choose_preprocessing(self.settings, self.dataset, stated_input(model), {})
+            self.use(Transform(preprocessing, self.augment, None), outputs)
         if trainer is None:
             self.place(torch.device("cpu"), rank=0, world=1, per_node=1, accumulate=1)
         else:
@@ -193,25 +165,6 @@ class ImageDataModule(LightningDataModule):
     def _loader(self, *arguments: Any) -> BatchLoader:
         self._loaders.append(BatchLoader(*arguments, workers=self.workers, pin=self.device.type == "cuda"))
         return self._loaders[-1]
-
-    def _follow(self, model: nn.Module) -> None:
-        outputs = getattr(model, "num_classes", None) or self.num_classes
-        if outputs < self.num_classes:
-            raise DataError(
-                f"{self.dataset.title} has {self.num_classes:,} classes, and the model has {outputs:,} "
-                "outputs. Build it with num_classes=data.num_classes."
-            )
-        preprocessing = choose_preprocessing(self.settings, self.dataset, stated_input(model), {})
-        names = class_names(getattr(getattr(model, "config", None), "id2label", None))
-        names = names or getattr(model, "pretrained_cfg", {}).get("label_names")
-        names = list(names) if names and len(names) == outputs else None
-        indices = head_indices(self.classes, outputs, names, indexed_heads=self.dataset.indexed_heads)
-        if indices is None:
-            warn(
-                f"The model's {outputs:,} outputs are not known to stand for {some_of(self.classes, 3)}, so "
-                f"these take the first {self.num_classes:,}.{index_hint(self.classes, outputs)}"
-            )
-        self.use(Transform(preprocessing, self.augment, None), indices or range(self.num_classes))
 
 
 def warn_unreadable(unreadable: dict[str, str]) -> None:

@@ -1,1 +1,0 @@
-"""From images to batches: order, cropping, augmentation, mixing, loading and normalising."""

@@ -1,14 +1,62 @@
-"""Subsets of a data set: some of its classes, or a share of each."""
+"""`Dataset` and `Split`: a data set's classes and images, whatever its form on disk, and its subsets."""
 
 import difflib
 import hashlib
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
-from vitmask.data.sources.classes import IMAGENET_OUTPUTS, are_indices
-from vitmask.data.sources.dataset import Dataset, Split
+from vitmask.data.classes import IMAGENET_OUTPUTS, are_indices
 from vitmask.errors import DataError
+
+
+def spread(count: int) -> range:
+    """Indices through all of a split, few enough to read for its fingerprint."""
+    return range(0, count, -(-count // 256))
+
+
+class Split(Protocol):
+    """The training or the validation images, by index."""
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(N,), indices into the data set's classes."""
+
+    def name(self, index: int) -> str:
+        """The image's path, relative to the data set's root."""
+
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        """(H, W, 3) uint8, or float32 if the data set is `prepared`. Raises UnreadableImageError.
+
+        `seed` decides what a data set that augments by itself draws.
+        """
+
+    def fingerprint(self) -> str:
+        """A digest that changes with the images or their labels, but not with where they are kept."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A data set's classes and splits."""
+
+    title: str
+    layout: str  # in words, for people
+    classes: list[str]
+    train: Split | None  # None when it was opened for evaluation
+    val: Split
+    prepared: bool = False  # its images are floats, which its own transforms have made fit for the model
+    indexed_heads: Container[int] = ()  # sizes of head whose outputs its numeric class names are sure to be
+    in_memory: bool = False  # its images need no reading or decoding, so loader workers would not help
+
+    def splits(self) -> dict[str, Split]:
+        return {"val": self.val} if self.train is None else {"train": self.train, "val": self.val}
+
+    def summary(self) -> str:
+        names = {"train": "training", "val": "validation"}
+        counts = " and ".join(f"{len(split.labels):,} {names[key]}" for key, split in self.splits().items())
+        return f"{self.title} ({self.layout}): {len(self.classes):,} classes, {counts} images"
 
 
 @dataclass(frozen=True)

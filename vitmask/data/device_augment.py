@@ -1,4 +1,4 @@
-"""Flips, RandAugment and erasing for `augment.on_device`: workers plan them, and the device does them.
+"""RandAugment, flips and erasing on the GPU, for `augment.on_device`. Loader workers only plan them.
 
 timm draws the operations, exactly as it does on the host. The colour operations give Pillow's pixels to
 within a level. Rotations, shears and shifts have Pillow's geometry, and torch's interpolation.
@@ -65,7 +65,7 @@ class Edits(NamedTuple):
         )
 
     def apply(self, pixels: Tensor) -> Tensor:
-        """(n, H, W, 3) uint8, to the same. The host never waits for the device."""
+        """The edited copy of (n, H, W, 3) uint8 pixels. The host never waits for the device."""
         pixels, counts = pixels.clone(), [count for _, count in self.groups]
         for (kind, _), places, numbers in zip(
             self.groups, self.places.split(counts), self.numbers.split(counts), strict=True
@@ -76,7 +76,7 @@ class Edits(NamedTuple):
 
 
 class Planner:
-    """Has one of timm's RandAugment policies note each operation that it would have carried out."""
+    """A timm RandAugment policy that lists the operations it draws, in place of carrying them out."""
 
     def __init__(self, policy: Any, size: tuple[int, int], fill: tuple[int, ...], interpolation: str) -> None:
         self.policy, self.size, self.fill, self.interpolation = policy, size, fill, interpolation
@@ -87,7 +87,7 @@ class Planner:
             operation.aug_fn = functools.partial(self._noted, name, operation.aug_fn)
 
     def __call__(self) -> list[Edit]:
-        """Draws from the global generators, as timm does."""
+        """One image's edits, drawn from the global generators as timm draws them."""
         return self.policy([])
 
     def _noted(self, name: str, on_host: Any, edits: list[Edit], *level: float, **_: Any) -> list[Edit]:
@@ -104,7 +104,7 @@ def _table_of(on_host: Callable[..., Image.Image], *level: float) -> np.ndarray:
 
 
 def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...]:
-    """As Pillow takes it: the pixel at (x, y) comes from (ax + by + c, dx + ey + f)."""
+    """A warp's affine matrix, as Pillow's: the pixel at (x, y) comes from (ax + by + c, dx + ey + f)."""
     cos, sin, x, y = math.cos(math.radians(amount)), math.sin(math.radians(amount)), width / 2, height / 2
     return {
         "Rotate": (cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y),
@@ -130,7 +130,7 @@ def _warp(pixels: Tensor, numbers: Tensor, mode: str) -> Tensor:
 
 
 def _look_up(pixels: Tensor, tables: Tensor) -> Tensor:
-    """`tables` is (n, 256, 3)."""
+    """Each level replaced by its entry in `tables`, which is (n, 256, 3)."""
     return tables.to(torch.uint8).gather(1, pixels.flatten(1, 2).long()).view_as(pixels)
 
 
@@ -174,7 +174,7 @@ def _smoothed(pixels: Tensor) -> Tensor:
 
 
 def _enhance(pixels: Tensor, numbers: Tensor, dulled: Callable[[Tensor], Tensor]) -> Tensor:
-    """A factor of 0 gives the dulled image, 1 the image, and more than 1 goes beyond it."""
+    """Pillow's ImageEnhance: a factor of 0 gives the dulled image, 1 the image, and more goes beyond it."""
     start = dulled(pixels).float()
     return (start + numbers[:, :1, None, None] * (pixels - start)).clamp(0, 255)
 

@@ -13,7 +13,7 @@ from vitmask.settings import AugmentSettings
 
 
 class Mix(NamedTuple):
-    """n images, each blended with a partner from the same batch."""
+    """The plan to blend each of n images with a partner from the same batch."""
 
     partner: Tensor  # (n,)
     weight: Tensor  # of the partner: (1, H, W, 1) per pixel, or (n, N, 1) per patch
@@ -27,7 +27,7 @@ class Mix(NamedTuple):
 
 @dataclass(frozen=True)
 class Blend:
-    """One step's draw, shared by all its images."""
+    """One step's draw of mixup or cutmix, shared by all its images."""
 
     amount: float
     box_centre: tuple[float, float] | None  # None for mixup
@@ -37,11 +37,9 @@ class Blend:
         rng = random.Random(seed)
         cut = augment.cutmix > 0 and (augment.mixup == 0 or rng.random() < 0.5)
         alpha = augment.cutmix if cut else augment.mixup
-        return (
-            cls(rng.betavariate(alpha, alpha), (rng.random(), rng.random()) if cut else None)
-            if alpha
-            else None
-        )
+        if not alpha:
+            return None
+        return cls(rng.betavariate(alpha, alpha), (rng.random(), rng.random()) if cut else None)
 
     def of_pixels(self, partners: list[int], height: int, width: int) -> Mix:
         weight = self._weights(height, width)
@@ -49,7 +47,7 @@ class Blend:
         return Mix(torch.tensor(partners), torch.from_numpy(weight)[None, :, :, None], None, share)
 
     def of_patches(self, partners: list[int], grids: list[tuple[int, int]]) -> Mix:
-        """Grids differ, so the partner's is centred on ours, and only their overlap is blended."""
+        """The Mix for native input. A partner's grid is centred on ours, and their overlap is blended."""
         shape = len(partners), max(map(math.prod, grids))
         weight, source, share = np.zeros(shape, np.float32), np.zeros(shape, np.int64), []
         for own, partner in enumerate(partners):
@@ -78,5 +76,5 @@ class Blend:
 
 
 def partner_of(slot: int, batch_size: int) -> int:
-    """Neighbours pair up, so that any slice of a batch needs at most two images from outside it."""
+    """The slot that a slot is mixed with: its neighbour, so that a slice needs at most two more images."""
     return slot ^ 1 if slot ^ 1 < batch_size else max(slot - 1, 0)
