@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import datasets
-from vitmask.distributed import container, cores
+from vitmask.distributed import resources
 from vitmask.training import ImageDataModule
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96"}
@@ -21,10 +21,10 @@ def placed(tmp_path, monkeypatch):
 
     def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, limits=(), shared=1e12, **options):
         others = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-        monkeypatch.setattr(cores, "usable_cores", lambda: visible)
+        monkeypatch.setattr(resources, "usable_cores", lambda: visible)
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gigabytes * 10**9))
-        monkeypatch.setattr(container, "_CGROUP", tmp_path / ".cgroup")
-        monkeypatch.setattr(container, "shared_memory_limit", lambda: shared)
+        monkeypatch.setattr(resources, "_CGROUP", tmp_path / ".cgroup")
+        monkeypatch.setattr(resources, "shared_memory_limit", lambda: shared)
         for name, limit in dict(limits).items():
             datasets.write(tmp_path / ".cgroup" / name, f"{limit}\n".encode())
         data = ImageDataModule(datasets.folders(tmp_path), 224, 1024, **options)

@@ -222,14 +222,14 @@ def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
 
 
 def test_a_stopped_run_keeps_a_head_whose_indices_its_classes_were_taken_for(tmp_path):
-    """vitmask 0.1 took any numbers for indices, and its runs do not have the key that now says so."""
+    """The first release took any numbers for indices, without the key that now says so."""
     torch.save(build_model(ModelSettings.parse({"depth": 2}), 1000).state_dict(), tmp_path / "w.pt")
     overrides = [
         *datasets.on(datasets.folders(tmp_path / "data", "012")),
         f"model.weights={tmp_path / 'w.pt'}",
     ]
     run = interrupted(tmp_path / "run", 2, *overrides, "data.classes_are_indices=true")
-    del (stored := record(run))["config"]["data"]["classes_are_indices"]
+    (stored := record(run))["config"]["data"]["classes_are_indices"] = False
     (run / "run.json").write_text(json.dumps(stored))
     assert len(checkpoint(resumed(run))["state_dict"]["head.bias"]) == 1000
 

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 from vitmask.data._compat import stop_workers
 from vitmask.data.batches import Batch, Batches, Order
 from vitmask.data.transforms import Transform
-from vitmask.distributed import container
-from vitmask.distributed.cores import cores_of_rank
+from vitmask.distributed import resources
 from vitmask.distributed.signals import exit_with_parent, stop_signals_blocked
 from vitmask.settings.limits import MAX_WORKERS
 
@@ -83,10 +82,10 @@ class RankResources:
 
     @classmethod
     def measure(cls, ranks_per_node: int) -> "RankResources":
-        cores = min(cores_of_rank(ranks_per_node), container.core_quota() / ranks_per_node)
-        memory = min(psutil.virtual_memory().total, container.memory_limit())
+        cores = min(resources.cores_of_rank(ranks_per_node), resources.core_quota() / ranks_per_node)
+        memory = min(psutil.virtual_memory().total, resources.memory_limit())
         return cls(
-            max(1, int(cores)), memory / ranks_per_node, container.shared_memory_limit() / ranks_per_node
+            max(1, int(cores)), memory / ranks_per_node, resources.shared_memory_limit() / ranks_per_node
         )
 
     def workers_for(self, batch_bytes: int) -> int:
