@@ -1,39 +1,31 @@
 """Seeded simulations of whole groups, through the code that `compare` uses."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from vitmask.comparison.best_of import keep_best
-from vitmask.comparison.grouping import Group
-from vitmask.comparison.numerics import Numerics
+from vitmask.comparison.arms import Group, keep_best
 from vitmask.comparison.outcomes import Criteria, judge_outcomes
 from vitmask.comparison.runs import Run
 from vitmask.comparison.statistics import ERROR_RATE
 
 MARGIN = 0.5
 NAMES = ["sdpa", "reference", "masked_safe", "control", "gated"]
-NUMERICS = {name: Numerics("rounding", "", "") for name in NAMES} | {
-    "gated": Numerics("rounding", "", "", judged_against="itself")
-}
+EVIDENCE = {name: SimpleNamespace(is_softmax=name != "gated") for name in NAMES}
 TRIALS = [500, pytest.param(10_000, marks=pytest.mark.slow)]
+RECORD = {"status": "finished", "kind": "train", "precision": "32", "result": {}, "first_step": 0}
+RECORD |= {"steps": 1, "last_step": 1, "data": {"classes": 10, "fingerprint": {}}}
+RECORD |= dict.fromkeys(("validated_step", "non_finite", "optimizer", "start", "model_source"))
 
 
 def run_of(name, seed, top1, lr=0.1):
     config = {"seed": seed, "attention": {"name": name}, "optim": {"lr": lr}}
-    record = {
-        "status": "finished",
-        "steps": 1,
-        "config": config,
-        "data": {"classes": 10, "fingerprint": {}},
-        "last_step": 1,
-        "validated_step": 1,
-        "result": {"val/top1": top1},
-    }
     final = {"step": 1, "val/top1": top1, "val/count": 50_000}
-    return Run(Path(name), record, np.array([1]), np.array([1.0]), [final], [], [])
+    path, no_steps = Path(f"{name}-{seed}-{lr}"), np.empty(0, int)
+    return Run(path, RECORD | {"config": config}, no_steps, no_steps, [final], [], [])
 
 
 def verdicts(top1, look=1):
@@ -42,7 +34,7 @@ def verdicts(top1, look=1):
         name: [run_of(name, *cell) for cell in enumerate(row)]
         for name, row in zip(NAMES, top1.tolist(), strict=False)
     }
-    found = judge_outcomes(Group("", runs, "sdpa"), NUMERICS, Criteria(MARGIN, len(runs) - 1, look))
+    found = judge_outcomes(Group("", runs, "sdpa"), EVIDENCE, Criteria(MARGIN, len(runs) - 1, look))
     return {name: outcome.verdict for name, (outcome, _) in found.items()}
 
 

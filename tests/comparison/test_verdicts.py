@@ -12,130 +12,177 @@ import pytest
 
 from tests.commands import assert_same_run, custom, record, rows, train
 from vitmask.cli.main import main
-from vitmask.comparison.as_json import plain
+from vitmask.comparison.report import as_json
 from vitmask.comparison.verdicts import compare
 from vitmask.errors import RunError
 
-FAULTY = custom("tests/numerics/faulty.py", "attention")
+START = {"fingerprint": "a", "output": [1.0, 2.0]}
 
 
-def compared(*arguments, out):
+def reported(*arguments, out):
+    """comparison.json, from the command."""
     assert main(["compare", *map(str, arguments), f"--out={out}"]) == 0
     return json.loads((out / "comparison.json").read_text())
 
 
-def test_correct_backends_are_rounding_and_bugs_are_different(tmp_path, capfd):
-    faults = ["no_scale", "wrong_axis", "detached", "subtle_scale", "subtle_backward"]
-    for name in ("sdpa", "reference", "masked_safe", "control"):
-        train(tmp_path / name, f"attention={name}")
-    for fault in ["none", *faults]:
-        train(tmp_path / fault, *FAULTY, f"attention.fault={fault}", f"attention.label={fault}")
-    train(tmp_path / "blind", "attention.label=blind", "probes.enabled=false")
-    found = compared(tmp_path, out=tmp_path)
-    expected = dict.fromkeys(
-        ["sdpa", "reference", "masked_safe", "control", "none"], "rounding"
-    ) | dict.fromkeys(faults, "different")
-    assert {name: backend["numerics"] for name, backend in found["backends"].items()} == expected | {
-        "blind": "unknown"
-    }
-    answers = {"rounding": "luck", "different": "bug"}
-    assert {name: backend["answer"] for name, backend in found["backends"].items()} == {
-        name: answers[numerics] for name, numerics in expected.items()
-    } | {"sdpa": "baseline", "blind": "unknown"}
-    assert all(". " not in backend["summary"] for backend in found["backends"].values())
-    scores = [backend["top1"] for backend in found["backends"].values()]
-    assert scores == sorted(scores, reverse=True)
-    printed = capfd.readouterr().out.rpartition("Files: ")[2].splitlines()[1:-1]
-    assert max(map(len, printed)) <= 80
-    assert found["baseline"] == "sdpa"
-    assert {backend["outcome"] for backend in found["backends"].values()} == {"baseline", "inconclusive"}
-    decided = found["backends"]["subtle_backward"]["decided_by"]
-    assert "key gradient" in decided["explanation"]
-    assert (decided["layer"][:7], decided["step"] in (0, 4)) == ("blocks.", True)
+def compared(folder, **options):
+    """The same without the figures, which take most of the command's time."""
+    return as_json(compare([folder], **options))
 
 
-@pytest.mark.parametrize(
-    "sound", ["masked_safe", pytest.param("sdpa,reference_upcast,control", marks=pytest.mark.slow)]
-)
-def test_the_textbook_formula_loses_precision_in_bf16_once_scores_grow(sound, tmp_path):
-    shorter = [
-        f"attention=reference,{sound}",
-        "seed=0",
-        "trainer.max_steps=60",
-        "optim.warmup_steps=5",
-        "data.batch_size=30",
-    ]
-    found = json.loads(
-        (train(tmp_path, "-m", "experiment=bf16_question", *shorter) / "comparison.json").read_text()
-    )
-    expected = dict.fromkeys(sound.replace("_upcast", "+upcast").split(","), "rounding")
-    assert {name: backend["numerics"] for name, backend in found["backends"].items()} == expected | {
-        "reference": "precision"
-    }
+def each(key, folder, **options):
+    return {name: backend[key] for name, backend in compared(folder, **options)["backends"].items()}
 
 
-def test_a_run_that_went_non_finite_is_the_verdict(tmp_path):
-    train(
-        tmp_path, "-m", "attention=masked_safe,reference", "input=native", "input.mask_queries=true", expect=1
-    )
-    found = json.loads((tmp_path / "comparison.json").read_text())
-    assert [backend["numerics"] for backend in found["backends"].values()] == ["rounding", "non-finite"]
-    assert found["backends"]["reference"]["decided_by"]["layer"] == "blocks.0.attn"
-    assert sorted(run["kind"] for run in found["left_out"]) == ["failed", "unpaired"]
+def own(function):
+    return custom("tests/comparison/backends.py", function)
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("real"),
-        "seed=3",
-        "attention=reference",
-        "logger.group=it's $(x)",
-        "trainer.limit_val_batches=1.0",
-    )
+    overrides = ["seed=3", "attention=reference", "logger.group=it's $(x)", "model.depth=1"]
+    return train(tmp_path_factory.mktemp("real"), *overrides)
 
 
 @pytest.fixture
 def make(real, tmp_path):
-    """A copy of a real run, with another identity and result."""
+    """A copy of a real run, with another identity and result. `probe` changes the figures of every site."""
 
-    def copy(name, seed, top1=80.0, status="finished", lr=0.002, steps=4, label=None):
+    def copy(name, seed, top1=80.0, *, lr=0.002, steps=4, label=None, probe=None, loss=1.0, **changes):
         directory = tmp_path / "runs" / f"{name}-{seed}-{len(list(tmp_path.glob('runs/*')))}"
         shutil.copytree(real, directory, ignore=shutil.ignore_patterns("checkpoints"))
-        about = record(real) | {"status": status, "steps": steps}
+        about = record(real) | {"steps": steps, "last_step": steps, "validated_step": steps} | changes
         about["config"] |= {"seed": seed, "attention": {"name": name, "label": label}}
         about["config"]["optim"]["lr"] = lr
-        about |= {"last_step": steps, "error": "Out of luck. Try again."}
-        (directory / "run.json").write_text(json.dumps(about))
-        noise = np.random.default_rng([seed, len(name)]).random(steps).tolist()
-        lines = [
-            f'{{"step": {step}, "train/loss": {loss}, "train/lr": 0.001}}'
-            for step, loss in enumerate(noise, start=1)
-        ]
-        (directory / "metrics.jsonl").write_text(
-            "\n".join([*lines, json.dumps(rows(real)[-1] | {"step": steps, "val/top1": top1}), ""])
-        )
-        if status == "failed":
-            (directory / "probes.jsonl").unlink()
+        (directory / "run.json").write_text(json.dumps(about | {"error": "Out of luck. Try again."}))
+        noise = np.random.default_rng(seed).random(steps).tolist()
+        metrics = [{"step": step, "train/loss": loss * value} for step, value in enumerate(noise, start=1)]
+        metrics.append(rows(real)[-1] | {"step": steps, "val/top1": top1, "val/count": 1000})
+        probes = [] if about["status"] == "failed" else rows(real, file="probes.jsonl")
+        for site in (site for row in probes for site in row["sites"].values()):
+            site |= probe or {}
+        for file, content in (("metrics.jsonl", metrics), ("probes.jsonl", probes)):
+            (directory / file).write_text("".join(json.dumps(row) + "\n" for row in content))
         return directory
 
     return copy
 
 
-def outcomes(folder, **options):
-    return {verdict.name: verdict.outcome for verdict in compare([folder], **options).verdicts}
+def test_real_runs_get_each_answer(tmp_path):
+    runs = {
+        "sdpa": ("baseline", []),
+        "reference": ("luck", ["attention=reference"]),
+        "control": ("luck", ["attention=control"]),
+        "sigmoid": ("variant", ["attention=sigmoid"]),
+        "wrong_key_gradient": ("bug", own("wrong_key_gradient")),
+        "detached_variant": ("bug", [*own("detached_variant"), "attention.variant=true"]),
+        "blind": ("unknown", ["attention.label=blind", "probes.enabled=false"]),
+    }
+    for name, (_, overrides) in runs.items():
+        train(tmp_path / name, "model.depth=1", *overrides)
+    found = compared(tmp_path)["backends"]
+    assert each("answer", tmp_path) == {name: answer for name, (answer, _) in runs.items()}
+    assert all(". " not in backend["summary"] for backend in found.values())
+    assert {backend["outcome"] for backend in found.values()} == {"baseline", "inconclusive"}
+    scores = [backend["top1"] for backend in found.values()]
+    assert scores == sorted(scores, reverse=True)
+    decided = found["wrong_key_gradient"]["decided_by"]
+    assert "key gradient" in decided["explanation"]
+    assert (decided["layer"], decided["step"] in (0, 4)) == ("blocks.0.attn", True)
+    assert "detached" in found["detached_variant"]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "numerics"),
+    [("reference", "precision")]
+    + [
+        pytest.param(backend, "rounding", marks=pytest.mark.slow)
+        for backend in ("masked_safe", "sdpa", "reference_upcast", "control")
+    ],
+)
+def test_the_textbook_formula_loses_precision_in_bf16_once_scores_grow(backend, numerics, tmp_path):
+    shorter = ["trainer.max_steps=60", "optim.warmup_steps=5", "data.batch_size=30"]
+    train(tmp_path, f"attention={backend}", "optim.lr=2e-2", "trainer.precision=bf16-mixed", *shorter)
+    assert list(each("numerics", tmp_path).values()) == [numerics]
+
+
+def test_a_run_that_went_non_finite_says_where_and_what_to_do(tmp_path):
+    train(tmp_path, "attention=reference", "input=native", "input.mask_queries=true", expect=1)
+    found = compared(tmp_path)
+    (backend,) = found["backends"].values()
+    assert (backend["answer"], backend["decided_by"]["layer"]) == ("non-finite", "blocks.0.attn")
+    assert "masked_safe" in backend["summary"]
+    assert [run["kind"] for run in found["left_out"]] == ["failed"]
+
+
+BEYOND = {"budget_used": 5.0, "dtype": "bfloat16", "gradient_error": 0.03}
+LOST = {"lost": "query gradient", "lost_error": 0.25, "better": "masked_safe", "better_error": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("probe", "answer", "words"),
+    [
+        ({"finite": False, "budget_used": None}, "non-finite", "from finite inputs"),
+        ({"fault": "Any words.", "fault_kind": "softmax_axis"}, "bug", "wrong axis"),
+        ({"float32_budget_used": 9.0, "float32_is_rounding": False}, "bug", "even in float32"),
+        (BEYOND | {"is_rounding": False}, "bug", "in bf16, and not by rounding"),
+        (BEYOND | {"is_rounding": False, "judged_against": "reference"}, "bug", "its reference"),
+        (BEYOND | {"is_rounding": False, "judged_against": "itself"}, "precision", "in float32"),
+        (BEYOND | {"is_rounding": True}, "precision", "as masked_safe does"),
+        (BEYOND | {"is_rounding": True, "dtype": "float32"}, "precision", "TF32"),
+        (BEYOND | {"is_rounding": True} | LOST, "precision", "query gradient is off by 25%"),
+        (LOST, "precision", "use masked_safe, which is off by 1%"),
+        ({"judged_against": "itself"}, "variant", "train three"),
+    ],
+)
+def test_what_a_probe_found_decides(probe, answer, words, make, tmp_path):
+    make("sdpa", 0), make("reference", 0, probe=probe)
+    found = compared(tmp_path)["backends"]["reference"]
+    assert found["answer"] == answer
+    assert words in found["summary"]
+
+
+@pytest.mark.parametrize("kind", ["train", "watch"])
+@pytest.mark.parametrize(
+    ("name", "changes", "answer", "words"),
+    [
+        ("reference", {}, "luck", "amplified rounding"),
+        ("reference", {"start": START | {"output": [1.0, 2.1]}}, "bug", "its output is off by 4.5%"),
+        ("reference", {"start": {"fingerprint": "b", "output": [5.0, 5.0]}}, "luck", "first weights"),
+        ("reference", {"loss": 1.01}, "luck", "first losses"),
+        ("reference", {"start": None}, "luck", "amplified rounding"),
+        ("control", {"start": START | {"fingerprint": "b"}, "loss": 1.01}, "luck", "amplified rounding"),
+        (
+            "gated",
+            {"start": START | {"output": [5.0, 5.0]}, "loss": 2, "probe": {"judged_against": "itself"}},
+            "variant",
+            "meant to differ",
+        ),
+    ],
+)
+def test_the_start_is_compared_for_the_trainer_and_for_watch(
+    kind, name, changes, answer, words, make, tmp_path
+):
+    make("sdpa", 0, kind=kind, start=START), make(name, 0, 81.0, **{"kind": kind, "start": START} | changes)
+    found = compared(tmp_path)["backends"][name]
+    assert found["answer"] == answer
+    assert words in found["summary"]
 
 
 def test_runs_are_paired_by_seed(make, tmp_path):
     for seed, base in enumerate([70, 80, 75, 85]):
         for name, gain in [("sdpa", 0), ("masked_safe", 0.1 * (seed % 2)), ("reference", -2 - 0.1 * seed)]:
             make(name, seed, base + gain)
-    assert outcomes(tmp_path) == {"sdpa": "baseline", "masked_safe": "equivalent", "reference": "worse"}
-    assert outcomes(tmp_path, margin=3)["reference"] == "equivalent"
-    assert outcomes(tmp_path, baseline="reference")["sdpa"] == "better"
+    assert each("outcome", tmp_path) == {
+        "sdpa": "baseline",
+        "masked_safe": "equivalent",
+        "reference": "worse",
+    }
+    assert each("outcome", tmp_path, margin=3)["reference"] == "equivalent"
+    assert each("outcome", tmp_path, baseline="reference")["sdpa"] == "better"
     for seed, top1 in enumerate([73, 77, 79, 82]):
         make("control", seed, top1)
-    assert outcomes(tmp_path)["reference"] == "inconclusive"  # rounding alone moves it further
+    assert each("outcome", tmp_path)["reference"] == "inconclusive"  # rounding alone moves it further
 
 
 def test_nothing_is_dropped_silently(make, tmp_path, capfd):
@@ -151,7 +198,7 @@ def test_nothing_is_dropped_silently(make, tmp_path, capfd):
         make("reference", 8),
     ]
     (odd[-1] / "run.json").write_text("{")
-    found = compared(tmp_path / "runs", torn, out=tmp_path / "out")
+    found = reported(tmp_path / "runs", torn, out=tmp_path / "out")
     kinds = {run["path"]: run["kind"] for run in found["left_out"]}
     assert [kinds.pop(str(path)) for path in odd] == ["unfinished", "failed", "unpaired", "unreadable"]
     assert sorted(kinds.values()) == ["duplicate", "unpaired", "unpaired"]
@@ -160,10 +207,13 @@ def test_nothing_is_dropped_silently(make, tmp_path, capfd):
         assert all(str(path) in shown for path in odd)
 
 
-def test_a_crashed_backend_is_never_the_baseline_and_shows_its_error(make, tmp_path):
+def test_a_crashed_backend_is_never_the_baseline_and_shows_its_error(make, real, tmp_path):
     make("sdpa", 0, status="failed"), make("reference", 0), make("masked_safe", 0)
-    train(tmp_path / "runs", "-m", "attention=sinks", "attention.colour=red", expect=1)
-    found = plain(compare([tmp_path]))
+    config = record(real)["config"] | {"attention": {"name": "sinks", "colour": "red"}}
+    stub = {"format": 2, "status": "failed", "error": "It takes no colour.", "config": config}
+    (unstarted := tmp_path / "runs" / "unstarted").mkdir()
+    (unstarted / "run.json").write_text(json.dumps(stub))
+    found = compared(tmp_path)
     assert (found["baseline"], found["backends"]["reference"]["seeds"]) == ("masked_safe", [0])
     assert "Out of luck" in found["backends"]["sdpa"]["summary"]
     assert "colour" in found["backends"]["sinks+colour=red"]["summary"]
@@ -175,7 +225,7 @@ def test_a_crashed_backend_is_never_the_baseline_and_shows_its_error(make, tmp_p
 def test_at_chance_level_nothing_was_learned(make, tmp_path):
     for seed in range(3):
         make("sdpa", seed, 10.0), make("reference", seed, 10.0)
-    found = plain(compare([tmp_path]))["backends"]
+    found = compared(tmp_path)["backends"]
     assert (found["reference"]["outcome"], found["reference"]["seeds_needed"]) == ("inconclusive", None)
     assert all("nothing was learned" in backend["summary"] for backend in found.values())
 
@@ -183,7 +233,7 @@ def test_at_chance_level_nothing_was_learned(make, tmp_path):
 def test_a_log_that_was_cut_short_does_not_pass_an_early_score_for_the_last(make, real, tmp_path):
     log = make("sdpa", 0, 11.8) / "metrics.jsonl"
     log.write_text(json.dumps(rows(log.parent)[-1] | {"step": 2}) + "\n")
-    found = plain(compare([tmp_path]))
+    found = compared(tmp_path)
     assert found["backends"]["sdpa"]["top1"] == record(real)["result"]["val/top1"] != 11.8
     assert "cut short" in found["notes"][0]
 
@@ -192,7 +242,7 @@ def test_lost_probes_are_noted(make, tmp_path):
     log = make("sdpa", 0, 80) / "probes.jsonl"
     assert compare([tmp_path]).notes == []
     log.write_bytes(log.read_bytes()[:-30])
-    assert "a later fault is not ruled out" in plain(compare([tmp_path]))["notes"][0]
+    assert "a later fault is not ruled out" in compared(tmp_path)["notes"][0]
 
 
 def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_path):
@@ -202,7 +252,7 @@ def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_pat
                 make("sdpa", seed, usual + seed, lr=lr),
                 make("gated", seed, mine + 1.1 * seed + 9 * (seed == 0), lr=lr),
             )
-    found = plain(compare([tmp_path], best_of="optim.lr"))
+    found = compared(tmp_path, best_of="optim.lr")
     gated = found["backends"]["gated"]
     assert (gated["best_of"], found["backends"]["sdpa"]["best_of"]) == ({"optim.lr": 0.4}, {"optim.lr": 0.2})
     assert (gated["seeds"], gated["outcome"]) == ([1, 2], "better")
@@ -217,9 +267,30 @@ def test_other_settings_make_groups_or_a_refusal(make, tmp_path, capfd):
     assert main(["compare", str(tmp_path)]) == 1
     assert "reference: optim.lr=0.5" in capfd.readouterr().err
     make("sdpa", 0, 10.0, lr=0.5), make("reference", 0, 81.0)
-    found = plain(compare([tmp_path]))["backends"]
+    found = compared(tmp_path)["backends"]
     assert found["reference (optim.lr=0.5)"]["top1_difference"]["mean"] == 70
     assert found["reference (optim.lr=0.002)"]["top1_difference"]["mean"] == 1
+
+
+def test_watched_runs_and_the_trainers_are_groups_of_their_own(make, tmp_path):
+    for name in ("sdpa", "reference"):
+        make(name, 0), make(name, 0, kind="watch", config={"optim": {}})
+    assert set(each("group", tmp_path).values()) == {"kind=train", "kind=watch"}
+
+
+def test_a_later_look_is_stricter(make, tmp_path):
+    def width(looks):
+        (tmp_path / "looks.json").write_text(json.dumps(looks))
+        difference = each("top1_difference", tmp_path)["reference"]
+        return difference["high"] - difference["low"]
+
+    for seed in range(4):
+        make("sdpa", seed), make("reference", seed, 80.0 + seed)
+    assert width({"format": 1, "seeds": [[0, 1], [2, 3]]}) > 2 * width({"format": 1, "seeds": [[0, 1, 2, 3]]})
+    with pytest.raises(RunError, match="Upgrade vitmask"):
+        width({"format": 2})
+    with pytest.raises(RunError, match="is damaged"):
+        width({"format": 1, "seeds": 3})
 
 
 class Page(HTMLParser):
@@ -236,18 +307,22 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_report_stands_alone_and_user_text_stays_text(make, tmp_path, capfd):
+def test_the_report_stands_alone_stays_small_and_keeps_user_text_as_text(make, real, tmp_path, capfd):
     name = r"=_<script>$\x$[/b]&é"
-    make("sdpa", 0), make("reference", 0, label=name)
-    compared(tmp_path, out=tmp_path)
+    make("sdpa", 0, steps=112_603), make("reference", 0, steps=112_603, label=name)
+    reported(tmp_path, out=tmp_path)
+    assert (tmp_path / "report.html").stat().st_size < 500_000
     page = Page(tmp_path / "report.html")
     assert name in page.text
-    assert name in capfd.readouterr().out
+    *printed, _ = capfd.readouterr().out.splitlines()  # the last line is the report's path
+    assert name in "".join(printed)
+    assert max(map(len, printed)) <= 80
     assert not page.tags & {"script", "link", "iframe"}
     assert len(page.sources) == 5
     assert [pdf.read_bytes()[:4] for pdf in tmp_path.glob("*.pdf")] == [b"%PDF"] * 5
     with (tmp_path / "comparison.csv").open(encoding="utf-8") as file:
-        assert {row["backend"]: row["parameters"] for row in csv.DictReader(file)}[f"'{name}"] == "111242"
+        sizes = {row["backend"]: int(row["parameters"]) for row in csv.DictReader(file)}
+    assert sizes[f"'{name}"] == record(real)["parameters"]
     assert r"=\_\<script\>\$\\x\$\[/b\]\&é" in (tmp_path / "comparison.md").read_text("utf-8")
     latex = r"=\_\textless{}script\textgreater{}\$\textbackslash{}x\${[}/b]\&é"
     assert latex in (tmp_path / "comparison.tex").read_text("utf-8")
@@ -259,14 +334,8 @@ def test_the_report_stands_alone_and_user_text_stays_text(make, tmp_path, capfd)
 @pytest.mark.slow
 def test_the_commands_in_the_report_repeat_the_run(real, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    compared(real, out=tmp_path)
+    reported(real, out=tmp_path)
     for command in re.findall(r"^vitmask (.*)", Page(tmp_path / "report.html").text, re.MULTILINE):
         assert main(shlex.split(command)) == 0
     assert_same_run(repeated := tmp_path / "repeat" / "1" / "reference-seed3", real)
     assert record(repeated)["config"]["logger"]["group"] == "it's $(x)"
-
-
-def test_the_report_does_not_grow_with_the_run(make, tmp_path):
-    make("sdpa", 0, steps=112_603), make("reference", 0, steps=112_603)
-    compared(tmp_path, out=tmp_path)
-    assert (tmp_path / "report.html").stat().st_size < 500_000

@@ -11,7 +11,7 @@ from wandb.proto import wandb_internal_pb2
 
 from tests.commands import Background, record, rows, train, train_command
 from vitmask.cli.main import main
-from vitmask.comparison.dashboard import build_workspace
+from vitmask.comparison.publishing import build_workspace
 
 _BLOCK, _HEADER = 32768, 7
 

@@ -19,7 +19,7 @@ from tests.commands import (
 )
 from tests.runs.wandb_server import ENTITY, KEY, StandIn
 from vitmask.cli.main import main
-from vitmask.comparison.dashboard import SECTIONS
+from vitmask.comparison.publishing import SECTIONS
 from vitmask.runs.wandb_access import offline_reason
 
 

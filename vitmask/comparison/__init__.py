@@ -1,3 +1,6 @@
-"""Verdicts, statistics and reports, from run directories alone."""
+"""Comparing runs, from their directories alone.
 
-DEFAULT_MARGIN = 0.5  # top-1 points that count as no difference
+`verdicts.compare` loads the `runs`, sorts them into `arms`, and asks two questions of each arm: is it the
+same computation (`evidence`), and does it train as well (`outcomes`, by `statistics`)? `answers` puts that
+into words, which `tables`, `figures`, `report` and `publishing` show.
+"""

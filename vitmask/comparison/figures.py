@@ -3,8 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,10 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
-from vitmask.comparison.numerics import DTYPE_NAMES
 from vitmask.comparison.runs import Run
 from vitmask.comparison.verdicts import Verdict
+from vitmask.runs.logs import Row, scalars_of
 from vitmask.terminal import printable
+
+Series = tuple[np.ndarray, np.ndarray]  # steps, and the values at them
 
 _POINTS = 150
 _GAP_FLOOR = 1e-8  # stands for "the same bits" on a log scale
@@ -38,11 +39,10 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class Plot:
-    """One figure. `name` is for its file."""
+class Plot(NamedTuple):
+    """A figure of the report."""
 
-    name: str
+    name: str  # in its PDF's name
     title: str
     caption: str
     figure: Figure
@@ -50,17 +50,17 @@ class Plot:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Around drawing and saving. Empty bins and glyphs that only the browser has are expected."""
+    """A block to draw and save in. It hides warnings of empty bins, and of glyphs that only browsers have."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         yield
 
 
 def draw(verdicts: list[Verdict], margin: float) -> list[Plot]:
-    """For the backends of one group."""
+    """The plots of one group, as far as its runs have something to show."""
     verdicts = [verdict for verdict in verdicts if verdict.runs[0].started]
     palette = iter(_COLOURS * len(verdicts))
     colours = {
-        v.backend: _BASELINE if v.is_baseline else _CONTROL if _is_control(v) else next(palette)
+        v.backend: _BASELINE if v.is_baseline else _CONTROL if v.runs[0].is_control else next(palette)
         for v in verdicts
     }
     plots = [_curves(verdicts, colours)]
@@ -68,9 +68,7 @@ def draw(verdicts: list[Verdict], margin: float) -> list[Plot]:
         plots.append(_gaps(paired, colours, margin))
     if timed := [v for v in verdicts if v.speed("images_per_second") and v.scores("val/top1")]:
         plots.append(_speed(timed, colours))
-    if probed := [
-        verdict for verdict in verdicts if any(row["sites"] for run in verdict.runs for row in run.probes)
-    ]:
+    if probed := [v for v in verdicts if any(row["sites"] for run in v.runs for row in run.probes)]:
         plots += [_errors(probed), _scores(probed, colours)]
     return plots
 
@@ -80,20 +78,12 @@ def _curves(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
         verdicts, colours, "Training loss", "Validation loss", "Top-1, %"
     )
     for verdict in verdicts:
-        runs = [run for run in verdict.runs if run.finished] or verdict.runs
-        _band(loss, [(run.steps, run.losses) for run in runs], colours[verdict.backend], points=_POINTS // 2)
+        runs, colour = [run for run in verdict.runs if run.finished] or verdict.runs, colours[verdict.backend]
+        _band(loss, [(run.steps, run.losses) for run in runs], colour, points=_POINTS // 2)
         for axes, metric in ((val_loss, "val/loss"), (top1, "val/top1")):
-            _band(
-                axes,
-                [_series(run.validations, lambda row, m=metric: row.get(m)) for run in runs],
-                colours[verdict.backend],
-            )
-    return Plot(
-        "curves",
-        "Loss and accuracy",
-        "Lines are means over seeds. Bands reach from the lowest seed to the highest.",
-        figure,
-    )
+            _band(axes, [_series(run.validations, metric) for run in runs], colour)
+    caption = "Lines are means over seeds. Bands reach from the lowest seed to the highest."
+    return Plot("curves", "Loss and accuracy", caption, figure)
 
 
 def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Plot:
@@ -105,7 +95,7 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
         if gaps.size:
             steps, largest = _binned(steps, np.maximum(gaps, _GAP_FLOOR), np.nanmax, _POINTS)
             gap.plot(steps, np.median(largest, axis=0), color=colour)
-            if _is_control(verdict):
+            if verdict.runs[0].is_control:
                 gap.fill_between(
                     steps, _GAP_FLOOR, largest.max(axis=0), color=colour, alpha=0.25, linewidth=0
                 )
@@ -120,11 +110,13 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
     forest.axvspan(-margin, margin, color="#2da44e", alpha=0.12, linewidth=0)
     forest.axvline(0, color=_BASELINE, linewidth=0.6)
     forest.set(ylim=(len(verdicts) - 0.4, -0.6), xlabel="")
-    _label_rows(forest, verdicts)
+    forest.set_yticks(range(len(verdicts)), [_short(verdict.backend) for verdict in verdicts])
+    forest.tick_params(axis="y", length=0)
+    figure.set_figheight(max(3.3, 1.2 + 0.25 * len(verdicts)))
     forest.spines["left"].set_visible(False)
     yardstick = (
         "The grey area is the control: how far rounding alone moves this curve."
-        if any(map(_is_control, verdicts))
+        if any(verdict.runs[0].is_control for verdict in verdicts)
         else "Add attention=control to the sweep to see how far rounding alone moves this curve."
     )
     caption = (
@@ -137,7 +129,7 @@ def _gaps(verdicts: list[Verdict], colours: dict[str, str], margin: float) -> Pl
 def _speed(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
     figure, (axes,) = _panels(verdicts, colours, "Final top-1, %")
     for verdict in verdicts:
-        point: Any = verdict.speed("images_per_second"), verdict.final("val/top1")
+        point: Any = verdict.speed("images_per_second"), verdict.mean("val/top1")
         colour = colours[verdict.backend]
         axes.errorbar(
             point[0], point[1], yerr=verdict.deviation("val/top1"), fmt="o", color=colour, capsize=3
@@ -152,8 +144,7 @@ def _speed(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
 
 
 def _errors(verdicts: list[Verdict]) -> Plot:
-    dtype = DTYPE_NAMES[verdicts[0].runs[0].record["precision"]]
-    keys = {dtype: "budget_used"} | {"float32": "float32_budget_used"}
+    keys = {verdicts[0].runs[0].dtype: "budget_used"} | {"float32": "float32_budget_used"}
     columns = min(len(verdicts), 5)
     blocks = -(-len(verdicts) // columns)
     figure = Figure(figsize=(10, 0.4 + 1.9 * blocks * len(keys)), layout="constrained")
@@ -181,36 +172,23 @@ def _errors(verdicts: list[Verdict]) -> Plot:
     bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["0.01", "0.1", "1", "10", "100"])
     caption = (
         "The worst of the output and the three gradients against float64, over all seeds, by layer and step. "
+        "Blue is within what rounding allows, and red is beyond it."
     )
-    return Plot(
-        "errors",
-        "Error by layer and step",
-        caption + "Blue is within what rounding allows, and red is beyond it.",
-        figure,
-    )
+    return Plot("errors", "Error by layer and step", caption, figure)
 
 
 def _scores(verdicts: list[Verdict], colours: dict[str, str]) -> Plot:
     panels = {
-        "Largest attention score": ("max_score", max),
-        "Lowest entropy of a layer, nats": ("entropy", min),
-        "Largest relative error of the output": ("output_error", max),
+        "Largest attention score": "probe/max_score",
+        "Lowest entropy of a layer, nats": "probe/entropy",
+        "Largest relative error of the output": "probe/output_error",
     }
     figure, all_axes = _panels(verdicts, colours, *panels)
-    for axes, (key, extreme) in zip(all_axes, panels.values(), strict=True):
-
-        def over_layers(row: dict[str, Any], key: str = key, extreme: Any = extreme) -> float:
-            return extreme(
-                (site[key] for site in row["sites"].values() if site[key] is not None), default=np.nan
-            )
-
+    for axes, metric in zip(all_axes, panels.values(), strict=True):
         for verdict in verdicts:
-            _band(
-                axes,
-                [_series(run.probes, over_layers) for run in verdict.runs if run.probes],
-                colours[verdict.backend],
-            )
-        if key != "entropy":
+            series = [_series(list(map(scalars_of, run.probes)), metric) for run in verdict.runs]
+            _band(axes, series, colours[verdict.backend])
+        if metric != "probe/entropy":
             _log_scale(axes)
     caption = "Rounding costs more as scores grow and attention sharpens, so precision is lost late."
     return Plot("scores", "Score growth and entropy", caption, figure)
@@ -228,15 +206,8 @@ def _panels(verdicts: list[Verdict], colours: dict[str, str], *titles: str) -> t
     return figure, panels
 
 
-def _label_rows(axes: Axes, verdicts: list[Verdict]) -> None:
-    axes.set_yticks(range(len(verdicts)), [_short(verdict.backend) for verdict in verdicts])
-    axes.tick_params(axis="y", length=0)
-    axes.figure.set_figheight(max(3.3, 1.2 + 0.25 * len(verdicts)))  # type: ignore[union-attr]
-
-
-def _band(
-    axes: Axes, series: list[tuple[np.ndarray, np.ndarray]], colour: str, points: int = _POINTS
-) -> None:
+def _band(axes: Axes, series: list[Series], colour: str, points: int = _POINTS) -> None:
+    """Draw the mean of the series as a line, and their range as a band."""
     steps = np.unique(np.concatenate([own_steps for own_steps, _ in series]))
     if not len(steps):
         return
@@ -252,33 +223,28 @@ def _band(
     )
 
 
-def _binned(
-    steps: np.ndarray, values: np.ndarray, reduce: Callable[..., Any], points: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _binned(steps: np.ndarray, values: np.ndarray, reduce: Callable[..., Any], points: int) -> Series:
     bins = np.array_split(np.arange(len(steps)), min(points, len(steps)))
-    return np.array([steps[b].mean() for b in bins]), np.stack(
-        [reduce(values[:, b], axis=1) for b in bins], axis=1
-    )
+    columns = [reduce(values[:, places], axis=1) for places in bins]
+    return np.array([steps[places].mean() for places in bins]), np.stack(columns, axis=1)
 
 
-def _series(rows: list[dict[str, Any]], value: Callable[..., float]) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([row["step"] for row in rows], int), np.array([value(row) for row in rows], float)
+def _series(rows: list[Row], metric: str) -> Series:
+    return np.array([row["step"] for row in rows], int), np.array([row.get(metric) for row in rows], float)
 
 
 def _budget_grid(runs: list[Run], key: str) -> tuple[list[int], list[str], np.ndarray]:
+    """The steps, the layers, and the most budget that any seed used in each."""
     rows = [row for run in runs for row in run.probes]
-    steps = {step: place for place, step in enumerate(sorted({row["step"] for row in rows}))}
-    layers = {
-        layer: place
-        for place, layer in enumerate(dict.fromkeys(name for row in rows for name in row["sites"]))
-    }
+    steps = sorted({row["step"] for row in rows})
+    layers = list(dict.fromkeys(name for row in rows for name in row["sites"]))
     used = np.full((len(layers), len(steps)), np.nan)
     for row in rows:
         for layer, site in row["sites"].items():
             if key in site:  # null is a NaN in the result, which is off the scale
-                cell = layers[layer], steps[row["step"]]
+                cell = layers.index(layer), steps.index(row["step"])
                 used[cell] = np.fmax(used[cell], np.clip(100 if site[key] is None else site[key], 0.01, 100))
-    return list(steps), list(layers), used
+    return steps, layers, used
 
 
 def _log_scale(axes: Axes) -> None:
@@ -287,10 +253,6 @@ def _log_scale(axes: Axes) -> None:
     low, high = axes.get_ylim()
     axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
     axes.yaxis.set_minor_formatter(NullFormatter())
-
-
-def _is_control(verdict: Verdict) -> bool:
-    return verdict.runs[0].is_control
 
 
 def _short(name: str, limit: int = 26) -> str:

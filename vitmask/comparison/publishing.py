@@ -1,4 +1,4 @@
-"""Log a comparison to W&B, beside the runs that it is about."""
+"""Comparing in W&B: a comparison logged beside its runs, and a workspace that overlays the backends."""
 
 import io
 import re
@@ -8,35 +8,46 @@ from typing import Any
 from PIL import Image
 
 from vitmask.comparison import figures, tables
+from vitmask.comparison.answers import answer_of, summary_of
 from vitmask.comparison.verdicts import Comparison
+from vitmask.errors import ConfigError
 from vitmask.runs.wandb_access import project_name, start_run
 from vitmask.terminal import say
+
+_ERRORS = ["probe/budget_used", "probe/output_error", "probe/gradient_error"]
+_ON_A_LOG_SCALE = {*_ERRORS, "probe/max_score", "train/grad_norm"}
+SECTIONS = {
+    "Does it train as well?": ["train/loss", "val/top1", "val/loss", "val/top5"],
+    "Is it the same computation?": [*_ERRORS, "probe/max_score", "probe/entropy"],
+    "Optimiser": ["train/grad_norm", "train/lr"],
+    "Speed": ["speed/images_per_second", "speed/data_wait_share", "speed/peak_memory_mb"],
+}
 
 
 def logger_of(comparison: Comparison) -> dict[str, Any]:
     """The `logger` section of its runs' config. A watched run has none."""
-    run = next(run for verdict in comparison.verdicts for run in verdict.runs if run.started)
-    return {} if run.is_watched else run.record["config"]["logger"]
+    run = comparison.started_runs()[0]
+    return {} if run.is_watched else run.config["logger"]
 
 
 def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Path) -> None:
+    """Log the answers, the plots and the report.html in `folder` as a W&B run, in the group of the others."""
     import wandb
 
     logger = logger_of(comparison)
-    where = {key: logger.get(key) for key in ("entity", "group")} | {
-        "project": project_name(logger.get("project"))
-    }
-    answers = {
-        verdict.name: tables.answer_and_summary(comparison, verdict) for verdict in comparison.verdicts
-    }
+    where = {"entity": logger.get("entity"), "group": logger.get("group")}
     rows = [
-        [verdict.name, *answers[verdict.name], *tables.row_of(verdict)[1:]] for verdict in comparison.verdicts
+        {"backend": verdict.name, "answer": answer_of(verdict), "summary": summary_of(verdict)}
+        | {column: cell for column, cell in tables.row_of(verdict).items() if column != "backend"}
+        for verdict in comparison.verdicts
     ]
-    columns = [tables.COLUMNS[0], "answer", "summary", *tables.COLUMNS[1:]]
-    with start_run(folder, say, name="comparison", job_type="comparison", **where) as run:
-        run.notes = "\n\n".join(f"{name}: {answer}. {summary}" for name, (answer, summary) in answers.items())
-        content = {"comparison/verdicts": wandb.Table(columns=columns, data=rows)}
-        content["comparison/report"] = wandb.Html((folder / "report.html").read_text("utf-8"), inject=False)
+    project = project_name(logger.get("project"))
+    with start_run(folder, say, name="comparison", job_type="comparison", project=project, **where) as run:
+        run.notes = "\n\n".join(f"{row['backend']}: {row['answer']}. {row['summary']}" for row in rows)
+        content = {
+            "comparison/verdicts": wandb.Table(columns=list(rows[0]), data=[[*row.values()] for row in rows]),
+            "comparison/report": wandb.Html((folder / "report.html").read_text("utf-8"), inject=False),
+        }
         for group, group_plots in zip(comparison.groups, plots, strict=True):
             for plot in group_plots:
                 with figures.styled():
@@ -44,10 +55,33 @@ def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Pat
                 key = re.sub(r"[^\w.=-]+", "_", f"{plot.title} {group.title}".strip())[:150]
                 content[f"comparison/{key}"] = wandb.Image(Image.open(png), caption=plot.caption)
         run.log(content)
-        for verdict in comparison.verdicts:
-            run.summary[f"answer/{verdict.name}"], run.summary[f"summary/{verdict.name}"] = answers[
-                verdict.name
-            ]
-            run.summary[f"numerics/{verdict.name}"] = verdict.numerics.verdict
-            run.summary[f"outcome/{verdict.name}"] = verdict.outcome
+        for row in rows:
+            for column in ("answer", "summary", "numerics", "outcome"):
+                run.summary[f"{column}/{row['backend']}"] = row[column]
     wandb.teardown()
+
+
+def build_workspace(entity: str, project: str) -> Any:
+    """A W&B workspace with a panel for each metric in SECTIONS: a line for each backend, seeds as a band."""
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        import wandb_workspaces.workspaces as workspaces
+    except ImportError:
+        raise ConfigError("This needs the `dashboard` extra: pip install wandb-workspaces") from None
+
+    def plot(metric: str) -> Any:
+        return panels.LinePlot(
+            title=metric, x="step", y=[metric], log_y=metric in _ON_A_LOG_SCALE, groupby_rangefunc="minmax"
+        )
+
+    return workspaces.Workspace(
+        name="vitmask: compare backends",
+        entity=entity,
+        project=project,
+        sections=[
+            workspaces.Section(name=name, panels=list(map(plot, metrics)), is_open=True)
+            for name, metrics in SECTIONS.items()
+        ],
+        settings=workspaces.WorkspaceSettings(x_axis="step"),
+        runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Config("backend")]),
+    )

@@ -1,4 +1,4 @@
-"""Write a comparison's files: its JSON, its table, its figures, and a report.html that needs no other."""
+"""A comparison's files: comparison.json, the tables, the figures, and a report.html that needs no other."""
 
 import base64
 import io
@@ -6,33 +6,33 @@ import json
 import re
 import shlex
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from vitmask.atomic import atomic_write
-from vitmask.comparison import exports, figures, tables
-from vitmask.comparison.as_json import plain
-from vitmask.comparison.grouping import Group
-from vitmask.comparison.numerics import DTYPE_NAMES
-from vitmask.comparison.verdicts import Comparison
+from vitmask.comparison import answers, figures, tables
+from vitmask.comparison.arms import Group
+from vitmask.comparison.statistics import ERROR_RATE
+from vitmask.comparison.verdicts import Comparison, Verdict
 from vitmask.runs.commands import as_one_value, key_of
 from vitmask.runs.directory import model_title
 from vitmask.runs.logs import strict
 from vitmask.terminal import printable
 
+FORMAT = 1  # of comparison.json
+_SET_BY_THE_SWEEP = ("seed", "hydra.mode", "hydra.run.dir", "hydra.sweep.dir", "sweep.max_seeds")
+
 
 def write_report(comparison: Comparison, folder: Path) -> list[list[figures.Plot]]:
-    """Returns each group's plots."""
+    """Write all the files into `folder`, and return each group's plots."""
     folder.mkdir(parents=True, exist_ok=True)
-    texts = {
-        "comparison.json": json.dumps(strict(plain(comparison)), indent=2) + "\n",
-        "comparison.csv": exports.as_csv(comparison),
-        "comparison.md": exports.as_markdown(comparison),
-        "comparison.tex": exports.as_latex(comparison),
-    }
-    for name, text in texts.items():
-        _write(folder / name, text)
+    _write(folder / "comparison.json", json.dumps(strict(as_json(comparison)), indent=2) + "\n")
+    _write(folder / "comparison.csv", tables.as_csv(comparison))
+    _write(folder / "comparison.md", tables.as_markdown(comparison))
+    _write(folder / "comparison.tex", tables.as_latex(comparison))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -42,14 +42,59 @@ def write_report(comparison: Comparison, folder: Path) -> list[list[figures.Plot
         page = templates.get_template("report.html.jinja").render(
             comparison=comparison,
             sections=list(zip(comparison.groups, plots, strict=True)),
+            answers=answers,
             tables=tables,
             as_uri=_as_uri,
             describe=_describe,
-            commands=_commands(comparison),
+            commands=[shlex.join(command) for command in _commands(comparison)],
         )
         _write_pdfs(plots, folder)
     _write(folder / "report.html", page)
     return plots
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    """The content of comparison.json. docs/comparing.md describes it."""
+    return {
+        "format": FORMAT,
+        "baseline": comparison.baseline,
+        "margin": comparison.margin,
+        "error_rate": ERROR_RATE,
+        "look": comparison.look,
+        "backends": {verdict.name: _entry(verdict, comparison.margin) for verdict in comparison.verdicts},
+        "left_out": [omission._asdict() | {"path": str(omission.path)} for omission in comparison.omissions],
+        "notes": comparison.notes,
+    }
+
+
+def _entry(verdict: Verdict, margin: float) -> dict[str, Any]:
+    tuning, evidence = verdict.runs[0].tuning, verdict.evidence
+    return {
+        "answer": answers.answer_of(verdict),
+        "summary": answers.summary_of(verdict),
+        "numerics": evidence.verdict,
+        "outcome": verdict.outcome,
+        "backend": verdict.backend,
+        "group": verdict.group.title,
+        "compared_with": verdict.group.baseline,
+        "best_of": tuning and {tuning.key: tuning.value},
+        "error": verdict.error,
+        "decided_by": {"explanation": answers.wording_of(evidence).explanation, **evidence.place._asdict()},
+        "gradient_error": verdict.probed("gradient_error"),
+        "gradient_bias": verdict.probed("gradient_bias"),
+        "outcome_explanation": answers.explain_outcome(verdict, margin),
+        "seeds": verdict.seeds,
+        "seeds_needed": verdict.seeds_needed,
+        "top1": verdict.mean("val/top1"),
+        "top1_difference": verdict.top1 and asdict(verdict.top1.difference),
+        "val_loss": verdict.mean("val/loss"),
+        "val_loss_difference": verdict.val_loss and asdict(verdict.val_loss),
+        "largest_loss_gap": verdict.largest_gap(),
+        "parameters": verdict.runs[0].record["parameters"],
+        "images_per_second": verdict.speed("images_per_second"),
+        "peak_memory_mb": verdict.speed("peak_memory_mb"),
+        "runs": [str(run.path) for run in verdict.runs],
+    }
 
 
 def _write(path: Path, text: str) -> None:
@@ -76,52 +121,36 @@ def _as_uri(plot: figures.Plot) -> str:
 
 
 def _describe(group: Group) -> str:
-    run = next(run for runs in group.runs.values() for run in runs if run.started)
-    record, config, devices = run.record, run.record["config"], run.record["devices"]
-    hardware = (
-        devices["name"] if devices["type"] == "cuda" else f"{devices['type'].upper()} ({devices['name']})"
-    )
-    machine = f"{devices['per_node'] * devices['nodes']} x {hardware}, torch {record['versions']['torch']}"
+    """One line on what a group trained, and on what machine."""
+    run = next(run for runs in group.arms.values() for run in runs if run.started)
+    record, devices = run.record, run.record["devices"]
+    name = devices["name"] if devices["type"] == "cuda" else f"{devices['type'].upper()} ({devices['name']})"
+    machine = f"{devices['per_node'] * devices['nodes']} x {name}, torch {record['versions']['torch']}"
     if run.is_watched:
-        steps = f"{run.last_step:,} steps in {DTYPE_NAMES[record['precision']]}"
-        return f"{record['model']['name']} in a loop of your own, {steps}; {machine}"
-    source = config["data"].get("_target_") or config["data"]["root"]
-    data = Path(source).name if source else "the Fashion-MNIST sample"
-    return (
-        f"{model_title(record)} on {data}, {record['steps']:,} steps of "
-        f"{config['data']['batch_size']:,} images in {DTYPE_NAMES[record['precision']]}; {machine}"
-    )
-
-
-def _commands(comparison: Comparison) -> list[str]:
-    """A sweep over the seeds of each backend, and then the comparison."""
-    seeds = defaultdict(list)
-    runs = [run for verdict in comparison.verdicts for run in verdict.runs if run.started]
-    if any(run.is_watched for run in runs):
-        return [
-            shlex.join(command) for command in dict.fromkeys(tuple(run.record["command"]) for run in runs)
-        ]
-    for run in runs:
-        settings = tuple(
-            as_one_value(part)
-            for part in run.record["command"][2:]
-            if key_of(part)
-            not in ("seed", "hydra.mode", "hydra.run.dir", "hydra.sweep.dir", "sweep.max_seeds")
+        what = f"{record['model']['name']} in a loop of your own, {run.last_step:,} steps"
+    else:
+        data = run.config["data"]
+        source = Path(data["_target_"] or data["root"] or "the Fashion-MNIST sample").name
+        what = (
+            f"{model_title(record)} on {source}, {record['steps']:,} steps of {data['batch_size']:,} images"
         )
-        seeds[settings].append(str(run.seed))
-    lines = [
-        [
-            "vitmask",
-            "train",
-            "-m",
-            *settings,
-            f"seed={','.join(its_seeds)}",
-            f"hydra.sweep.dir=repeat/{number}",
-        ]
-        for number, (settings, its_seeds) in enumerate(seeds.items(), start=1)
+    return f"{what} in {run.dtype}; {machine}"
+
+
+def _commands(comparison: Comparison) -> list[list[str]]:
+    """The commands that repeat it: a sweep over the seeds of each arm, and then the comparison."""
+    runs = comparison.started_runs()
+    if any(run.is_watched for run in runs):
+        return list(map(list, dict.fromkeys(tuple(run.record["command"]) for run in runs)))
+    seeds = defaultdict(list)
+    for run in runs:
+        overrides = (part for part in run.record["command"][2:] if key_of(part) not in _SET_BY_THE_SWEEP)
+        seeds[tuple(map(as_one_value, overrides))].append(str(run.seed))
+    sweeps = [
+        ["vitmask", "train", "-m", *settings, f"seed={','.join(own)}", f"hydra.sweep.dir=repeat/{number}"]
+        for number, (settings, own) in enumerate(seeds.items(), start=1)
     ]
     options = [f"--baseline={comparison.baseline}"] if comparison.baseline else []
     if tuning := runs[0].tuning:
         options.append(f"--best-of={tuning.key}")
-    lines.append(["vitmask", "compare", "repeat", *options, f"--margin={comparison.margin:g}"])
-    return [shlex.join(line) for line in lines]
+    return [*sweeps, ["vitmask", "compare", "repeat", *options, f"--margin={comparison.margin:g}"]]

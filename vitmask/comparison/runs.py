@@ -1,9 +1,9 @@
-"""Find runs and read them into arrays."""
+"""`Run`: a training run as a comparison sees it, and finding the runs under some folders."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from vitmask.runs.resuming import recipe_of
 from vitmask.settings import backend_title
 from vitmask.settings.keys import flatten
 
+_DTYPES = {"32": "float32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 
-@dataclass(frozen=True)
-class Omission:
+
+class Omission(NamedTuple):
     """A run that has no part in an outcome, and why."""
 
     path: Path
-    kind: str  # failed, unfinished, unpaired, duplicate, unreadable or evaluation
+    kind: Literal["failed", "unfinished", "unpaired", "duplicate", "unreadable", "evaluation"]
     reason: str
 
 
@@ -33,7 +34,7 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A training run's record and logs."""
+    """The record and logs of a run of the trainer, or of a watched loop."""
 
     path: Path
     record: Record
@@ -45,28 +46,38 @@ class Run:
     tuning: Tuning | None = None
 
     @property
-    def seed(self) -> int:
-        return self.record["config"]["seed"]
+    def config(self) -> dict[str, Any]:
+        return self.record["config"]
 
     @property
-    def attention(self) -> dict[str, Any]:
-        return self.record["config"]["attention"]
+    def seed(self) -> int:
+        return self.config["seed"]
 
     @property
     def title(self) -> str:
-        return backend_title(self.attention)
+        """The name of its backend, with the options."""
+        return backend_title(self.config["attention"])
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPES[self.record["precision"]]
 
     @property
     def is_control(self) -> bool:
-        return self.attention["name"] == "control"
+        return self.config["attention"]["name"] == "control"
 
     @property
     def is_watched(self) -> bool:
         """Whether it is someone's own loop, which `watch` recorded."""
-        return self.record.get("kind") == "watch"
+        return self.record["kind"] == "watch"
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        return any(site["dropout_p"] for row in self.probes[:1] for site in row["sites"].values())
 
     @property
     def started(self) -> bool:
+        """False for a sweep's job that failed before it reached a device."""
         return self.record["devices"] is not None
 
     @property
@@ -75,44 +86,33 @@ class Run:
 
     @property
     def diverged(self) -> bool:
-        return bool(self.record.get("non_finite"))
-
-    @property
-    def has_attention_dropout(self) -> bool:
-        return any(site.get("dropout_p") for row in self.probes[:1] for site in row["sites"].values())
+        return self.record["non_finite"] is not None
 
     @property
     def finished(self) -> bool:
+        """Whether it ran to its end and has a final top-1."""
         return self.record["status"] == "finished" and self.has("val/top1")
 
     @property
     def last_step(self) -> int:
-        if self.record["status"] == "finished":
-            return self.record.get("last_step") or self.record["steps"]
+        if self.record["status"] == "finished":  # a watched loop has no plan: its `steps` are those done
+            return self.record["last_step"] or self.record["steps"]
         return int(self.steps[-1]) if len(self.steps) else 0
-
-    @property
-    def stopped_early(self) -> bool:
-        return self.finished and self.last_step < self.record["steps"]
 
     @property
     def is_cut_short(self) -> bool:
         """Whether metrics.jsonl has lost the last validation, of which run.json has a copy."""
         logged = self.validations[-1]["step"] if self.validations else -1
-        has_result = self.record["status"] == "finished" and "val/top1" in self.record.get("result", {})
-        return has_result and logged < (self.record["validated_step"] or self.last_step)
-
-    @property
-    def lacks_last_probe(self) -> bool:
-        """A finished run is probed at its last step, when its scores are largest."""
-        return self.finished and bool(self.probes) and self.probes[-1]["step"] < self.last_step
+        has_result = self.record["status"] == "finished" and "val/top1" in self.record["result"]
+        validated = self.record["validated_step"]
+        return has_result and logged < (self.last_step if validated is None else validated)
 
     @property
     def final(self) -> Row:
         """The scores of its last validation."""
-        return (
-            self.record["result"] if self.is_cut_short else self.validations[-1] if self.validations else {}
-        )
+        if self.is_cut_short:
+            return self.record["result"]
+        return self.validations[-1] if self.validations else {}
 
     def has(self, metric: str) -> bool:
         return self.final.get(metric) is not None
@@ -121,38 +121,38 @@ class Run:
         return self.losses[np.searchsorted(self.steps, steps)]
 
     def callbacks(self) -> dict[str, Any]:
-        config = relocated_config(self.record, ".")
-        return flatten(config.get("callbacks", {}), "callbacks.")
+        """The keys of its `callbacks` section, with paths into its own directory made relative."""
+        return flatten({"callbacks": relocated_config(self.record, ".").get("callbacks", {})})
 
     def setting(self) -> dict[str, Any]:
         """All that decides the result, apart from attention and the seed."""
-        recipe = recipe_of(self.record["config"]) | {
-            "data fingerprint": "/".join(self.record["data"].get("fingerprint", {}).values()),
-            "first step": self.record.get("first_step", 0),
-            "model code": self.record.get("model_source"),
+        recipe = recipe_of(self.config) | {
+            "data fingerprint": "/".join(self.record["data"]["fingerprint"].values()),
+            "first step": self.record["first_step"],
+            "model code": self.record["model_source"],
         }
-        return {
-            key: value for key, value in recipe.items() if key != "seed" and not key.startswith("attention.")
-        }
+        return {key: recipe[key] for key in recipe if key != "seed" and not key.startswith("attention.")}
 
     def omission(self) -> Omission:
-        """For a run that did not finish."""
+        """Why a run that did not finish is left out."""
         if self.failed or not self.started:
-            return Omission(self.path, "failed", self.record.get("error", "It never started."))
-        if self.record["status"] == "finished":
+            return Omission(self.path, "failed", self.record["error"] or "It never started.")
+        if (status := self.record["status"]) == "finished":
             return Omission(self.path, "unfinished", "It has no validation with a val/top1.")
-        planned = f" of {steps:,}" if (steps := self.record.get("steps")) else ""
-        reached = f"{self.last_step:,}{planned} steps"
-        return Omission(self.path, "unfinished", f"Its status is {self.record['status']}, after {reached}.")
+        planned = f" of {steps:,}" if (steps := self.record["steps"]) else ""
+        return Omission(
+            self.path, "unfinished", f"Its status is {status}, after {self.last_step:,}{planned} steps."
+        )
 
 
 def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
+    """The training runs in and under the folders, and the directories that hold something else."""
     runs, omissions = [], []
-    for path in _run_directories(folders):
+    found = {path.resolve(): path for folder in folders for path in _run_directories(folder)}
+    for path in found.values():
         directory = RunDirectory(path)
         try:
-            record = directory.read()
-            if record.get("kind") == "eval":
+            if (record := directory.read())["kind"] == "eval":
                 omissions.append(Omission(path, "evaluation", "It is not a training run."))
             else:
                 runs.append(_load(directory, record))
@@ -161,24 +161,19 @@ def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
     return runs, omissions
 
 
-def _run_directories(folders: list[Path]) -> list[Path]:
-    found: dict[Path, Path] = {}
-    for folder in folders:
-        if not folder.is_dir():
-            raise RunError(f"There is no folder {folder}. Give the directories of runs or sweeps.")
-        inside: dict[Path, Path] = {}
-        visited = set()
-        for parent, children, files in os.walk(folder, followlinks=True):
-            real, is_run = Path(parent).resolve(), bool({"run.json", "metrics.jsonl"} & set(files))
-            children[:] = [] if is_run or real in visited else sorted(c for c in children if c[0] != ".")
-            visited.add(real)
-            inside |= {real: Path(parent)} if is_run else {}
-        if not inside:
-            raise RunError(
-                f"There is no run.json in or under {folder}. Give the directories of runs or sweeps."
-            )
-        found |= inside
-    return list(found.values())
+def _run_directories(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise RunError(f"There is no folder {folder}. Give the directories of runs or sweeps.")
+    found, visited = [], set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        real, is_run = Path(parent).resolve(), bool({"run.json", "metrics.jsonl"} & set(files))
+        children[:] = [] if is_run or real in visited else sorted(c for c in children if c[0] != ".")
+        visited.add(real)
+        if is_run:
+            found.append(Path(parent))
+    if not found:
+        raise RunError(f"There is no run.json in or under {folder}. Give the directories of runs or sweeps.")
+    return found
 
 
 def _load(directory: RunDirectory, record: Record) -> Run:

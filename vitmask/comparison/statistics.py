@@ -1,4 +1,4 @@
-"""Does it train as well? A t-interval on the differences between runs that share a seed."""
+"""The statistics behind an outcome: a t-interval on the differences between runs that share a seed."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a difference shows."""
+    """Whether an arm trains as well as the baseline, and the difference that says so."""
 
     verdict: str  # equivalent, better, worse or inconclusive
     difference: Difference
@@ -41,12 +41,12 @@ class Spread(NamedTuple):
 
 
 def error_rate_at(look: int) -> float:
-    """What the first look, the second and so on may spend. However many there are, they sum to ERROR_RATE."""
+    """The chance of a false outcome that a look may spend. Over all looks, these sum to ERROR_RATE."""
     return ERROR_RATE * (_FIRST_LOOK if look == 1 else (1 - _FIRST_LOOK) / (look * (look - 1)))
 
 
 def pooled_spread(backends: Sequence[Mapping[int, float]]) -> Spread | None:
-    """From exchangeable backends' scores by seed: what is left after each backend's and each seed's mean."""
+    """The residual of a two-way analysis of variance of exchangeable backends' scores, given by seed."""
     seeds = sorted({seed for scores in backends for seed in scores})
     cells = [(row, seeds.index(seed)) for row, scores in enumerate(backends) for seed in scores]
     design = np.zeros((len(cells), len(backends) + len(seeds)))
@@ -67,7 +67,10 @@ def interval(
     pooled: Spread | None = None,
     error_rate: float = ERROR_RATE,
 ) -> Difference:
-    """`comparisons` intervals share the error rate. `least_spread` can only widen one."""
+    """The t-interval of the mean, as one of `comparisons` that share the error rate (Bonferroni).
+
+    The spread is the `pooled` one, or else that of the differences, and never below `least_spread`.
+    """
     mean, seeds = fmean(differences), len(differences)
     if seeds < 2:
         return Difference(mean, None, None)
@@ -84,7 +87,7 @@ def judge_outcome(
     pooled: Spread | None = None,
     look: int = 1,
 ) -> Outcome:
-    """Every verdict but `inconclusive` is false only if the interval misses the truth."""
+    """The outcome of paired differences. A settled one is false only if the interval misses the truth."""
     found = interval(differences, comparisons, least_spread, pooled=pooled, error_rate=error_rate_at(look))
     if found.low is not None and found.high is not None:
         if -margin < found.low and found.high < margin:

@@ -1,21 +1,19 @@
-"""Put the verdicts on every backend together."""
+"""`compare`: from run directories to a verdict on each arm. Start reading here."""
 
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from statistics import fmean, median, stdev
 
 import numpy as np
 
-from vitmask.comparison import DEFAULT_MARGIN
-from vitmask.comparison.best_of import keep_best
-from vitmask.comparison.grouping import Group, group_runs
-from vitmask.comparison.looks import look_of
-from vitmask.comparison.numerics import Numerics, judge_group
-from vitmask.comparison.outcomes import Criteria, judge_outcomes, learned_nothing
+from vitmask.comparison.arms import Group, Pair, group_runs, keep_best
+from vitmask.comparison.evidence import Evidence, judge_numerics
+from vitmask.comparison.outcomes import Criteria, judge_outcomes, look_of
 from vitmask.comparison.runs import Omission, Run, load_runs
-from vitmask.comparison.statistics import MAX_SEEDS, Difference, Outcome
+from vitmask.comparison.statistics import Difference, Outcome
 from vitmask.errors import RunError
-from vitmask.settings.keys import differing_keys, flatten
+from vitmask.settings.keys import DEFAULTS, differing_keys, flatten
 from vitmask.terminal import some_of
 
 _CIRCUMSTANCES = ("devices.", "versions.", "config.trainer.compile", "config.trainer.accumulate")
@@ -23,34 +21,42 @@ _CIRCUMSTANCES = ("devices.", "versions.", "config.trainer.compile", "config.tra
 
 @dataclass(frozen=True)
 class Verdict:
-    """The findings on one backend in one group."""
+    """The findings on one arm, and summaries of its runs."""
 
     backend: str
     group: Group
-    numerics: Numerics
+    evidence: Evidence
+    baseline: "Verdict | None"  # None for the baseline itself, and in a group that has none
     top1: Outcome | None = None  # None without a pair
     val_loss: Difference | None = None
 
     @property
     def name(self) -> str:
+        """The backend, with the settings of its group if there are several."""
         return f"{self.backend} ({self.group.title})" if self.group.title else self.backend
 
     @property
-    def label(self) -> str:
-        """The backend, with the value that `--best-of` chose for it."""
+    def tuned(self) -> str:
+        """`at KEY=VALUE` for the value that `--best-of` chose, or else nothing."""
         tuning = self.runs[0].tuning
-        return self.backend + (
-            f" at {tuning.key}={tuning.value}" if tuning and tuning.value is not None else ""
-        )
+        return f"at {tuning.key}={tuning.value}" if tuning and tuning.value is not None else ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend} {self.tuned}" if self.tuned else self.backend
 
     @property
     def runs(self) -> list[Run]:
-        return self.group.runs[self.backend]
+        return self.group.arms[self.backend]
 
     @property
-    def pairs(self) -> list[tuple[Run, Run]]:
-        """Its run and the baseline's, for each seed."""
+    def pairs(self) -> list[Pair]:
         return self.group.pairs(self.backend)
+
+    @property
+    def seeds(self) -> list[int]:
+        """The paired seeds, or without any, the finished ones."""
+        return [run.seed for run, _ in self.pairs] or list(self.group.finished(self.backend))
 
     @property
     def is_baseline(self) -> bool:
@@ -61,48 +67,44 @@ class Verdict:
         return "baseline" if self.is_baseline else self.top1.verdict if self.top1 else "inconclusive"
 
     @property
+    def seeds_needed(self) -> int | None:
+        """About how many seeds in all would settle an inconclusive outcome, if more can."""
+        return self.top1.seeds_needed if self.top1 else None
+
+    @property
     def can_settle(self) -> bool:
-        """Whether it is inconclusive, and more seeds would help."""
-        return self.top1 is not None and self.top1.seeds_needed is not None
+        return self.seeds_needed is not None
 
     @property
     def error(self) -> str | None:
         """What it crashed with, if none of its runs finished."""
-        errors = [run.record.get("error", "") for run in self.runs if run.failed]
+        errors = [run.record["error"] or "" for run in self.runs if run.failed]
         return errors[0] if errors and not self.group.finished(self.backend) else None
 
-    @property
-    def parameters(self) -> int | None:
-        return self.runs[0].record.get("parameters")
-
     def scores(self, metric: str) -> list[float]:
+        """The final value of a validation metric in each finished run."""
         return [run.final[metric] for run in self.runs if run.finished and run.has(metric)]
 
-    def final(self, metric: str) -> float | None:
+    def mean(self, metric: str) -> float | None:
         return fmean(scores) if (scores := self.scores(metric)) else None
 
     def deviation(self, metric: str) -> float | None:
         return stdev(scores) if len(scores := self.scores(metric)) > 1 else None
 
     def speed(self, metric: str) -> float | None:
-        values = [
-            value
-            for run in self.runs
-            for row in run.speed
-            if (value := row.get(f"speed/{metric}")) is not None
-        ]
+        """The median of a figure in speed.jsonl, or for memory the largest."""
+        logged = (row.get(f"speed/{metric}") for run in self.runs for row in run.speed)
+        values = [value for value in logged if value is not None]
         return (max if metric == "peak_memory_mb" else median)(values) if values else None
 
     def probed(self, figure: str) -> float | None:
-        """The largest value that a probe measured."""
+        """The largest value of a figure in probes.jsonl."""
         sites = (site for run in self.runs for row in run.probes for site in row["sites"].values())
         return max((site[figure] for site in sites if site.get(figure) is not None), default=None)
 
     def loss_gaps(self) -> tuple[np.ndarray, np.ndarray]:
         """The steps that all its pairs have, and the absolute loss gap of each pair at them."""
-        steps = self.pairs[0][0].steps if self.pairs else self.runs[0].steps[:0]
-        for run in (run for pair in self.pairs for run in pair):
-            steps = np.intersect1d(steps, run.steps, assume_unique=True)
+        steps = reduce(np.intersect1d, [run.steps for pair in self.pairs for run in pair] or [np.empty(0)])
         gaps = [abs(ours.losses_at(steps) - theirs.losses_at(steps)) for ours, theirs in self.pairs]
         return steps, np.array(gaps)
 
@@ -113,7 +115,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Every backend's verdict, best first, and the runs that had no part in one."""
+    """Every arm's verdict, best first within its group, and the runs that had no part in one."""
 
     baseline: str | None  # None if every backend crashed
     margin: float
@@ -126,45 +128,20 @@ class Comparison:
     def within(self, group: Group) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.group is group]
 
-    def baseline_of(self, verdict: Verdict) -> Verdict | None:
-        return next((other for other in self.within(verdict.group) if other.is_baseline), None)
-
-    def explain_outcome(self, verdict: Verdict) -> str:
-        baseline = verdict.group.baseline
-        if verdict.is_baseline:
-            return "The others are compared with it, seed by seed."
-        if verdict.top1 is None:
-            if not verdict.group.finished(verdict.backend):
-                return "It has no finished run with a val/top1."
-            return f"It has no finished run with the same seed as one of {baseline}."
-        if diverged := sum(run.diverged for run in verdict.runs):
-            return (
-                f"{diverged} of its {len(verdict.runs)} runs went non-finite, so the rest would flatter it."
-            )
-        if learned_nothing(verdict.pairs):
-            return f"Nothing was learned: it and {baseline} both score at chance level."
-        doubt = "One seed cannot tell" if len(verdict.pairs) == 1 else "The gap may be luck"
-        needed = verdict.top1.seeds_needed
-        more = f"{'Over' if needed == MAX_SEEDS else 'About'} {needed} seeds in all should settle it"
-        how = "" if verdict.runs[0].is_watched else ", and sweep.max_seeds adds them"
-        return {
-            "equivalent": f"Its top-1 is within {self.margin:g} points of {baseline}'s.",
-            "better": f"Its top-1 is higher than {baseline}'s by more than luck explains.",
-            "worse": f"Its top-1 is lower than {baseline}'s by more than luck explains.",
-            "inconclusive": f"{doubt}. {more}{how}.",
-        }[verdict.outcome]
+    def started_runs(self) -> list[Run]:
+        return [run for verdict in self.verdicts for run in verdict.runs if run.started]
 
 
 def compare(
     folders: list[Path], baseline: str | None = None, margin: float | None = None, best_of: str | None = None
 ) -> Comparison:
-    """`margin` is by default the one that the runs were swept with."""
+    """Compare the runs in and under the folders. `margin` is by default the one that they were swept with."""
     runs, omissions = load_runs(folders)
-    if not (started := [run for run in runs if run.started]):
+    started, unstarted = [run for run in runs if run.started], [run for run in runs if not run.started]
+    if not started:
         reasons = [f"  {left.path}: {left.reason}" for left in (*omissions, *map(Run.omission, runs))]
         raise RunError("\n".join(["There is no training run to compare:", *reasons]))
     notes: list[str] = []
-    unstarted = [run for run in runs if not run.started]
     if best_of is not None:
         judged, notes = keep_best(started, best_of)
         kept = {run.path for run in judged}
@@ -172,45 +149,49 @@ def compare(
         started = judged
     baseline, groups, unused = group_runs(started, unstarted, baseline)
 
-    newest = max(started, key=lambda run: run.record.get("created", "")).record["config"]
+    newest = max(started, key=lambda run: run.record["created"])
     criteria = Criteria(
-        margin=margin
-        or (None if runs[0].is_watched else newest.get("sweep", {}).get("margin"))
-        or DEFAULT_MARGIN,
-        comparisons=sum(bool(group.pairs(backend)) for group in groups for backend in group.runs),
-        look=max(look_of(run.path, run.seed) if run.finished else 1 for run in started),
+        margin=margin or flatten(newest.config).get("sweep.margin") or DEFAULTS["sweep"]["margin"],
+        comparisons=sum(bool(group.pairs(backend)) for group in groups for backend in group.arms),
+        look=max(look_of(run) if run.finished else 1 for run in started),
     )
-    verdicts = []
-    for group in groups:
-        numerics = judge_group(group)
-        outcomes = judge_outcomes(group, numerics, criteria)
-        found = [Verdict(name, group, numerics[name], *outcomes.get(name, ())) for name in group.runs]
-        verdicts += sorted(found, key=lambda verdict: -(verdict.final("val/top1") or -1))
+    verdicts = [verdict for group in groups for verdict in _judge(group, criteria)]
     notes += _notes(started)
     return Comparison(baseline, criteria.margin, criteria.look, groups, verdicts, omissions + unused, notes)
 
 
+def _judge(group: Group, criteria: Criteria) -> list[Verdict]:
+    evidence = judge_numerics(group)
+    outcomes = judge_outcomes(group, evidence, criteria)
+    found: dict[str | None, Verdict] = {}
+    for name in group.arms:  # the baseline comes first
+        found[name] = Verdict(name, group, evidence[name], found.get(group.baseline), *outcomes.get(name, ()))
+    return sorted(found.values(), key=lambda verdict: -(verdict.mean("val/top1") or -1))
+
+
 def _notes(runs: list[Run]) -> list[str]:
+    """Warnings about what may have moved a result, and is no reason to refuse the comparison."""
     facts = [{k: v for k, v in flatten(run.record).items() if k.startswith(_CIRCUMSTANCES)} for run in runs]
-    notes = []
+    finished, notes = [run for run in runs if run.finished], []
     if keys := [key.removeprefix("config.") for key in differing_keys(*facts)]:
         notes.append(
             f"The runs also differ in {', '.join(keys)}. That changes rounding and speed, but not the recipe."
         )
-    if keys := differing_keys(*(run.callbacks() for run in runs)):
+    if keys := differing_keys(*map(Run.callbacks, runs)):
         notes.append(f"The runs also differ in {some_of(keys)}, and a callback can change what a run learns.")
-    if early := [f"{run.path.name} at step {run.last_step:,}" for run in runs if run.stopped_early]:
-        notes.append(f"Some runs were stopped early, and count as they were then: {some_of(early)}.")
+    if early := [run for run in finished if run.last_step < run.record["steps"]]:
+        where = some_of(f"{run.path.name} at step {run.last_step:,}" for run in early)
+        notes.append(f"Some runs were stopped early, and count as they were then: {where}.")
     if cut := [run.path.name for run in runs if run.is_cut_short]:
         notes.append(f"metrics.jsonl is cut short in {some_of(cut)}. The final score there is from run.json.")
-    if cut := [f"{run.path.name} at step {run.probes[-1]['step']:,}" for run in runs if run.lacks_last_probe]:
-        notes.append(f"The probes end early in {some_of(cut)}, so a later fault is not ruled out.")
-    watched = [run.record for run in runs if run.is_watched and run.finished]
-    if keys := differing_keys(
-        *({key: record.get(key) for key in ("precision", "steps")} for record in watched)
-    ):
+    if early := [run for run in finished if run.probes and run.probes[-1]["step"] < run.last_step]:
+        where = some_of(f"{run.path.name} at step {run.probes[-1]['step']:,}" for run in early)
+        notes.append(f"The probes end early in {where}, so a later fault is not ruled out.")
+    # The trainer has these in its config, where they make groups.
+    watched = [run.record for run in finished if run.is_watched]
+    if keys := [key for key in ("precision", "steps") if len({record[key] for record in watched}) > 1]:
         notes.append(f"The watched runs also differ in {' and '.join(keys)}, which can move the result too.")
-    if any(record.get("compiled") for record in watched):
+    if any(record["compiled"] for record in watched):
         notes.append(
             "Some watched models were compiled. The probes ran their attention without the compiler."
         )

@@ -18,6 +18,7 @@ def project_name(configured: str | None) -> str:
 
 
 def require_valid_project(configured: str | None) -> None:
+    """Raises ConfigError for a project's name that W&B would refuse."""
     import wandb
 
     try:
@@ -31,6 +32,7 @@ def require_valid_project(configured: str | None) -> None:
 
 
 def sync_command(folder: Path) -> str:
+    """The shell command that uploads an offline run."""
     relative = os.path.relpath(folder)
     return f"wandb sync {shlex.quote(str(folder) if relative.startswith('..') else relative)}"
 
@@ -49,7 +51,7 @@ def offline_reason() -> str | None:
 
 
 def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any:
-    """Tells the user, in one line, where the curves go."""
+    """A new W&B run. `identity` goes to `wandb.init`, and `tell` gets one line on where the curves go."""
     os.environ.setdefault("WANDB_SILENT", "true")
     import wandb
 
