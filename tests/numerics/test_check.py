@@ -277,10 +277,10 @@ def test_nonsense_is_reported_not_raised(function, message):
 def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(switch):
     program = f"""
 import torch
-from vitmask.numerics.precision import isolated
+from vitmask.numerics.precision import without_tf32
 matmul = torch.backends.cuda.matmul
 {switch}
-with isolated(torch.device("cpu")):
+with without_tf32():
     print(matmul.fp32_precision)
 print(matmul.fp32_precision)
 """

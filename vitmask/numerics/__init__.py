@@ -1,12 +1,12 @@
-"""Evidence about a computation: comparisons with float64, and what went wrong with gradients."""
+"""Evidence about a computation: comparisons with float64, and what went wrong with gradients.
 
-import sys
+`runner` runs a backend on one call, an oracle says what is right, `judge` gives the verdict, and `mistakes`
+names the cause. `checks` applies them to made-up inputs, `probes` to a model's own, and `diff` to two models.
+"""
 
-from vitmask.numerics.checks import report
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
-from vitmask.numerics.checks.suite import check_attention
-from vitmask.numerics.gradients import GradientReport, gradient_report
+from vitmask.numerics.checks.suite import check_attention as check_attention  # FORWARD
+from vitmask.numerics.gradients import GradientReport
+from vitmask.numerics.gradients import gradient_report as gradient_report  # FORWARD
 
-__all__ = ["CheckReport", "Finding", "Grade", "GradientReport", "check_attention", "gradient_report"]
-
-sys.modules["vitmask.numerics.findings"] = report  # where a report pickled by vitmask 0.1 looks for its class
+__all__ = ["CheckReport", "Finding", "Grade", "GradientReport"]

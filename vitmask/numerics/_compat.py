@@ -1,6 +1,7 @@
-"""This package's uses of torch's private names. tests/test_compat.py has a test for each."""
+"""This package's uses of torch's private names. tests/numerics/test_compat.py has a test for each."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,12 +15,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same nesting, with each tensor changed. A public `torch.utils.pytree` would replace this."""
-    return tree_map_only(Tensor, change, value)
+    """A copy of the nesting with each tensor changed. One that occurs twice, as query and key, stays one."""
+    return tree_map_only(Tensor, cache(change), value)
 
 
 def all_finite_on_cpu(gradients: list[Tensor]) -> bool:
-    """GradScaler's check, at a scale of one. A public form of it would replace this."""
+    """GradScaler's check for NaN and infinity, at a scale of one. A public form of it would replace this."""
     found = torch.zeros((), dtype=torch.float32, device="cpu")
     torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, torch.ones_like(found))
     return not found

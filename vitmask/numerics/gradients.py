@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+_TITLES = {"missing": "No gradient (missing)", "zero": "Zero gradient", "non_finite": "Non-finite gradient"}
 EXPLANATIONS = {
     "missing": "They are not on the path to the loss: unused, detached, or backward() has not run.",
     "zero": (
@@ -31,12 +32,7 @@ class GradientReport:
     def __str__(self) -> str:
         total = sum(map(len, (self.missing, self.zero, self.non_finite, self.healthy)))
         lines = [f"{len(self.healthy)} of {total} trainable parameters have a usable gradient."]
-        titles = {
-            "missing": "No gradient (missing)",
-            "zero": "Zero gradient",
-            "non_finite": "Non-finite gradient",
-        }
-        for kind, title in titles.items():
+        for kind, title in _TITLES.items():
             if names := getattr(self, kind):
                 lines.append(textwrap.fill(f"{title}: {', '.join(names)}", 100, subsequent_indent="  "))
                 lines.append(textwrap.indent(textwrap.fill(EXPLANATIONS[kind], 98), "  "))

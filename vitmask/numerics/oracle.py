@@ -6,78 +6,87 @@ size of the scores. Nothing here shares code with the backends that it judges: `
 """
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.call import Call
-from vitmask.numerics.differentiate import Results, subject_of
 from vitmask.numerics.precision import HALF
+from vitmask.numerics.runner import Results
 
 # In float32 the order of summation matters more, and a real fault is still far outside.
 _FULL_FACTOR = 8
 _FLOOR = 8 * torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True)
-class Deviation:
+class Deviation(NamedTuple):
     """How far one result is from the truth."""
 
-    part: str
+    part: str  # a key of `Results`
     error: float  # norm of the difference over norm of the truth
     budget_used: float  # above 1, rounding does not explain it; infinite for a NaN
 
-    @classmethod
-    def of(cls, part: str, actual: Tensor, truth: Tensor, budget: float, floor: float) -> "Deviation":
-        if not math.isfinite(gap := distance(actual, truth)):
-            return cls(part, math.inf, math.inf)
-        return cls(part, gap / max(norm(truth), floor), gap / budget)
+
+class Oracle(ABC):
+    """The true results for one call and one upstream gradient, and the error that the call's dtype allows."""
+
+    call: Call
+    upstream: Tensor
+    truth: Results
 
     @property
-    def subject(self) -> str:
-        return subject_of(self.part)
+    @abstractmethod
+    def softmax(self) -> "SoftmaxOracle":
+        """The oracle for plain attention on the same inputs."""
+
+    @property
+    @abstractmethod
+    def budgets(self) -> dict[str, float]:
+        """How far from the truth each result may be."""
+
+    @abstractmethod
+    def floor(self, part: str) -> float:
+        """The error that a result may have when its true value cancels to zero."""
+
+    def deviation(self, part: str, result: Tensor) -> Deviation:
+        if not math.isfinite(gap := distance(result, self.truth[part])):
+            return Deviation(part, math.inf, math.inf)
+        return Deviation(part, gap / max(norm(self.truth[part]), self.floor(part)), gap / self.budgets[part])
 
 
-def half_factor(part: str) -> int:
-    """FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients."""
-    return 2 if part == "output" else 3
-
-
-def worst(deviations: list[Deviation]) -> Deviation:
-    return max(deviations, key=lambda deviation: deviation.budget_used)
-
-
-class Oracle:
-    """A judge of results against softmax attention, for one call and one upstream gradient."""
+class SoftmaxOracle(Oracle):
+    """The oracle for softmax attention. It also has the true `scores` and `weights`."""
 
     def __init__(self, call: Call, upstream: Tensor) -> None:
         self.call, self.upstream = call, upstream
         self.truth, self.scores, self.weights = _attend(call, upstream, torch.float64, torch.float64)
         self._term_sizes = _term_sizes(_spelled_out(call, torch.float64), upstream, self.weights)
 
-    def judge(self, results: Results, dtype: torch.dtype) -> list[Deviation]:
-        """Compare results that were computed in `dtype`."""
-        return [
-            Deviation.of(part, results[part], self.truth[part], budget, self._floor(part))
-            for part, budget in self.budgets(dtype).items()
-        ]
+    @property
+    def softmax(self) -> "SoftmaxOracle":
+        return self
 
-    def budgets(self, dtype: torch.dtype) -> dict[str, float]:
-        """How far from the truth each result may be.
-
-        float64 gets float32's budget, since correct code often takes its softmax in float32.
-        """
-        is_half = dtype in HALF
+    @cached_property
+    def budgets(self) -> dict[str, float]:
+        """float64 gets float32's budget, since correct code often takes its softmax in float32."""
+        is_half = (dtype := self.call.value.dtype) in HALF
         careful, _, _ = _attend(self.call, self.upstream, torch.float32, dtype if is_half else torch.float32)
         return {
             part: (half_factor(part) if is_half else _FULL_FACTOR) * distance(careful[part], truth)
-            + self._floor(part)
+            + self.floor(part)
             for part, truth in self.truth.items()
         }
 
-    def _floor(self, part: str) -> float:
+    def floor(self, part: str) -> float:
         return _FLOOR * self._term_sizes[part] + 1e-30
+
+
+def half_factor(part: str) -> int:
+    """FlashAttention's tests allow twice a baseline's error on outputs and three times on gradients."""
+    return 2 if part == "output" else 3
 
 
 def visible(call: Call) -> Tensor:
@@ -93,12 +102,29 @@ def visible(call: Call) -> Tensor:
     return allowed & (mask != -torch.inf) & (mask != torch.finfo(mask.dtype).min)
 
 
+def live_rows(call: Call) -> Tensor:
+    """Which queries may see any key; broadcasts to (B, H, L, 1). The others' output is a convention."""
+    return visible(call).any(-1, keepdim=True)
+
+
+def without_empty_rows(call: Call) -> Call:
+    """The call with a mask that blocks the same in any dtype, and in which a plain formula meets no 0/0."""
+    if (mask := call.attn_mask) is None:
+        return call
+    live = live_rows(call)
+    if mask.dtype == torch.bool:
+        return call if live.all() else call._replace(attn_mask=mask | ~live)
+    opened = mask.detach().masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
+    opened = opened if live.all() else torch.where(live, opened, 0)
+    return call._replace(attn_mask=opened.requires_grad_(mask.requires_grad))
+
+
 def _scale(call: Call) -> float:
     return 1 / math.sqrt(call.query.shape[-1]) if call.scale is None else call.scale
 
 
 def _spelled_out(call: Call, dtype: torch.dtype) -> Call:
-    """In `dtype`, and with the key and value head that serves each query head in that head's place."""
+    """The call in `dtype`, with a key and a value head for each query head."""
     query, key, value = (tensor.to(dtype) for tensor in call[:3])
     if call.enable_gqa:
         heads = torch.arange(query.shape[-3], device=query.device)

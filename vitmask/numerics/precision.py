@@ -1,14 +1,19 @@
-"""Which arithmetic runs, and where: autocast, true float32, and the device that has float64."""
+"""The conditions of a measurement: autocast, true float32, float64, and leaving the caller's state alone."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from vitmask.attention.backends.masked_safe.dispatch import quiet_kernel_choice
 
 HALF = (torch.bfloat16, torch.float16)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def autocast_to(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -17,7 +22,7 @@ def autocast_to(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype:
-    """What autocast computes in at this moment; float32 if it is off."""
+    """The dtype that autocast computes in at this moment; float32 if it is off."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
 
 
@@ -25,18 +30,32 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "mps"
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """The device that computes float64 for a backend on `device`: that one, or else the CPU."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def seeded(seed: int = 0) -> torch.Generator:
+    """A generator on the CPU, which draws the same numbers for every device."""
+    return torch.Generator().manual_seed(seed)
+
+
+def noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Unit-normal noise of the tensor's shape, dtype and device."""
+    return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+
+
 def reseed(device: torch.device, seed: int = 0) -> None:
     """Seed the CPU and this one device. `torch.manual_seed` would reach every GPU."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(
-            torch.Generator(device).manual_seed(seed).get_state(), device
-        )
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextmanager
-def unnoticed(device: torch.device) -> Iterator[None]:
-    """A block outside the caller's autocast, which leaves no mark on the caller's random state."""
+def without_side_effects(device: torch.device) -> Iterator[None]:
+    """A block outside the caller's autocast and inference mode, which leaves torch's random state alone."""
     with (
         torch.inference_mode(False),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
@@ -47,14 +66,16 @@ def unnoticed(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """As `unnoticed`, and with real float32 arithmetic."""
-    with unnoticed(device), without_tf32():
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """A block after which each module is in training or eval mode as before."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
         yield
 
 
 def without_tf32() -> ExitStack:
-    """torch has two switches, and raises if they are mixed. This uses the one that the caller did."""
+    """A block with true float32 products. torch raises if its two switches are mixed: use the caller's."""
     undo = ExitStack()
     try:
         if (precision := torch.get_float32_matmul_precision()) != "highest":
@@ -66,3 +87,6 @@ def without_tf32() -> ExitStack:
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             matmul.fp32_precision = "ieee"
     return undo
+
+
+from vitmask.numerics.precision import without_side_effects as unnoticed  # FORWARD

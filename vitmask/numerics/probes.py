@@ -3,31 +3,39 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name
 from vitmask.errors import WrongKernelError
-from vitmask.numerics.attention_weights import attention_weights, mean_entropy, wrong_softmax_axis
-from vitmask.numerics.capture import Captured, Loss, capture_calls
-from vitmask.numerics.checks.cases import Cases
-from vitmask.numerics.checks.formula import dropout as check_dropout
-from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.differentiate import Results, random_upstream, run_seeded, subject_of
-from vitmask.numerics.finite_differences import wrong_gradient
-from vitmask.numerics.lost_gradient import LOST, better_backend, largest_gradient_error
-from vitmask.numerics.oracle import Oracle, visible, worst
-from vitmask.numerics.precision import HALF, reseed, unnoticed, without_tf32
-from vitmask.numerics.rounding import is_rounding
-from vitmask.numerics.subject import Subject, judging_device, on
-from vitmask.numerics.variant_oracle import VariantOracle, oracle_for, widest_copy
+from vitmask.numerics.attention_weights import attention_weights, mean_entropy
+from vitmask.numerics.faults import Fault, wrong_dropout, wrong_gradient, wrong_softmax_axis
+from vitmask.numerics.judge import Judgement, Verdict, judge
+from vitmask.numerics.oracle import live_rows
+from vitmask.numerics.precision import (
+    HALF,
+    dtype_name,
+    float64_device,
+    reseed,
+    without_side_effects,
+    without_tf32,
+)
+from vitmask.numerics.runner import (
+    Captured,
+    Loss,
+    Runner,
+    capture_calls,
+    describe_part,
+    detached,
+    on_device,
+    random_upstream,
+)
 
-Measurement = dict[str, float | str | bool | None]
+Measurement = dict[str, float | str | bool | None]  # one site's entry in a row of probes.jsonl
 
 TOKENS = 128  # per site: enough for a steady error, and few enough to cost little in float64
 _DROPS_NOTHING = 1e-30  # a rate that chooses the kernel with dropout, and leaves its result exact
@@ -50,171 +58,136 @@ def probe(
         loss: The loss of what `forward` returns. Without it, the upstream gradient is random.
         compiler: The `torch.compile` backend that the model trains through.
     """
-    with unnoticed(next(model.parameters()).device):
+    with without_side_effects(next(model.parameters()).device):
+        # For a site whose inputs are not finite, an earlier layer is to blame.
         return {
-            site: _Site(_first_images(captured)).measure(compiler)
+            site: _measure(*_first_images(captured), compiler)
             for site, captured in capture_calls(model, forward, dtype, loss).items()
-            if all(
-                tensor.isfinite().all() for tensor in captured.call[:3]
-            )  # else an earlier layer is to blame
+            if all(tensor.isfinite().all() for tensor in captured.call[:3])
         }
 
 
-class _Site:
-    """One site's backend and call, made ready to be measured."""
-
-    def __init__(self, captured: Captured) -> None:
-        self.device = captured.call.query.device
-        self.backend = Subject.of(captured.backend, self.device, autocast=captured.autocast)
-        self.dropout_p = captured.call.dropout_p
-        self.call = _as_leaves(on(judging_device(self.device), captured.call))._replace(dropout_p=0.0)
-        # What a fully masked row returns is a convention, not an error. A NaN there still counts.
-        self.live = visible(self.call).any(-1, keepdim=True)
-        self.noise = random_upstream(self.call) * self.live
-        self.real = _normalised(captured.upstream, self.noise, self.live)
-        self.trained, self.rate = _as_in_training(self.backend, self.call, self.dropout_p)
-
-    def measure(self, compiler: str | None) -> Measurement:
-        # The arithmetic: all as it is in training.
-        subject, upstream = self.trained.compiled_by(compiler), self.noise if self.real is None else self.real
-        results = self._run(subject, self.call, upstream)
-        oracle = oracle_for(self.backend, self.call, upstream)
-        found = self._judge(subject, oracle, results)
-        with without_tf32():
-            formula = found if self._proves_formula(found, upstream) else self._formula()
-            softmax = oracle if isinstance(oracle, Oracle) else oracle.softmax
-            weights = self._weights(softmax, formula or found, runs_in_float32=bool(formula))
-            return {
-                **self._description(),
-                "max_score": softmax.scores.abs().max().item(),
-                "entropy": None if weights is None else mean_entropy(weights, self.live).mean().item(),
-                **found,
-                **(self._gradient_figures(oracle, results) if found["finite"] else {}),
-                **{f"float32_{name}": value for name, value in formula.items()},
-                **(self._faults(weights, rounds=bool(formula.get("is_rounding"))) if found["finite"] else {}),
-            }
-
-    def _proves_formula(self, found: Measurement, upstream: Tensor) -> bool:
-        """Whether training's own arithmetic met float32's budget, with a gradient at every token."""
-        is_sound = self.call.value.dtype == torch.float32 and float(found["budget_used"] or 0) <= 1
-        return is_sound and bool((upstream.any(-1, keepdim=True) | ~self.live).all())
-
-    def _formula(self) -> Measurement:
-        """In true float32, with a gradient that reaches every token."""
-        try:
-            subject, wide = _in_float32(self.trained), self.call.to(torch.float32)
-            results = self._run(subject, wide, self.noise)
-            return self._judge(subject, oracle_for(self.backend, wide, self.noise), results)
-        except WrongKernelError:
-            raise
-        except Exception:
-            return {}  # a kernel for half precision only; the verdict says so
-
-    def _run(self, subject: Adapter, call: Call, upstream: Tensor) -> Results:
-        results = run_seeded(subject, call._replace(dropout_p=self.rate), upstream)
-        return results | {"output": results["output"] * self.live}
-
-    def _judge(self, subject: Adapter, oracle: Oracle | VariantOracle, results: Results) -> Measurement:
-        call, backend = oracle.call, self.backend
-        output, *gradients = deviations = oracle.judge(results, call.value.dtype)
-        used = worst(deviations).budget_used
-        found: Measurement = {
-            "output_error": output.error,
-            "gradient_error": max(gradient.error for gradient in gradients),
-            "budget_used": used,
-            "worst": worst(deviations).subject,
-            "output_is_off": output.budget_used > 1,
-            "finite": math.isfinite(used),
-        }
-        if 1 < used < math.inf and (not backend.variant or backend.reference is not None):
-            run = partial(self._run, subject)
-            if oracle.upstream is not self.noise:  # a real one may reach a single token: too few to judge by
-                oracle, results = oracle_for(backend, call, self.noise), run(call, self.noise)
-                deviations = oracle.judge(results, call.value.dtype)
-            found["is_rounding"] = is_rounding(backend, run, oracle, results, deviations)
-        return found
-
-    def _weights(self, softmax: Oracle, found: Measurement, *, runs_in_float32: bool) -> Tensor | None:
-        if not self.backend.variant and float(found["budget_used"] or 0) <= 1:
-            return softmax.weights
-        if runs_in_float32:
-            return attention_weights(_in_float32(self.backend), self.call.to(torch.float32))
-        return attention_weights(self.backend, self.call)
-
-    def _description(self) -> Measurement:
-        backend, call = self.backend, on(self.device, self.call._replace(dropout_p=self.rate))
-        with torch.enable_grad():
-            call = call._replace(query=call.query.detach().requires_grad_()).cloned()
-            kernel = kernel_name(self.trained, call, self.trained(call))
-        yardstick = {"judged_against": "itself" if backend.reference is None else "reference"}
-        return {
-            "kernel": kernel,
-            "dtype": str(call.value.dtype).removeprefix("torch."),
+def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str | None) -> Measurement:
+    """Judge the arithmetic as it is in training, then the formula in true float32, and look for faults."""
+    dropout_p, call = call.dropout_p, detached(on_device(call, float64_device(runner.device)))
+    trained, trained_call = _as_in_training(runner, call)
+    call, live, upstream = call._replace(dropout_p=0.0), live_rows(call), _normalised(upstream, call)
+    arithmetic = judge(replace(trained, compiler=compiler), trained_call, upstream)
+    with without_tf32():
+        formula = arithmetic if _proves_formula(arithmetic) else _in_float32(trained, trained_call)
+        softmax = arithmetic.oracle.softmax
+        if runner.yardstick == "softmax" and (formula or arithmetic).verdict == Verdict.WITHIN_BUDGET:
+            weights: Tensor | None = softmax.weights
+        else:
+            dtype = torch.float32 if formula else call.value.dtype
+            weights = attention_weights(runner.copy(dtype) if formula else runner, call.to(dtype))
+        row: Measurement = {
+            "kernel": _kernel(trained, trained_call),
+            "dtype": dtype_name(call.value.dtype),
             "tokens": call.key.shape[-2],
-            "dropout_p": self.dropout_p,
-            "upstream": "random" if self.real is None else "real",
-            **(yardstick if backend.variant else {}),
+            "dropout_p": dropout_p,
+            "upstream": "random" if upstream is None else "real",
+            **({} if runner.yardstick == "softmax" else {"judged_against": runner.yardstick}),
+            "max_score": softmax.scores.abs().max().item(),
+            "entropy": None if weights is None else mean_entropy(weights, live).mean().item(),
+            **_errors(arithmetic),
+            **({f"float32_{key}": value for key, value in _errors(formula).items()} if formula else {}),
         }
-
-    def _gradient_figures(self, oracle: Oracle | VariantOracle, results: Results) -> Measurement:
-        part, error, bias = largest_gradient_error(results, oracle.truth)
-        if error < LOST or self.call.value.dtype not in HALF:
-            return {"gradient_bias": bias}
-        name, its_error = better_backend(oracle, self.device) or (None, None)
-        lost: Measurement = {"lost": subject_of(part), "lost_error": error}
-        return {"gradient_bias": bias, **lost, "better": name, "better_error": its_error}
-
-    def _faults(self, weights: Tensor | None, *, rounds: bool) -> Measurement:
-        """What a comparison with the oracle cannot show."""
-        if self.backend.variant:
-            axis = wrong_softmax_axis(weights) if self.backend.reference is None else None
-            return {"fault": wrong_gradient(*widest_copy(self.backend, self.call), self.noise) or axis}
-        if self.dropout_p:
-            with torch.no_grad(), suppress(Exception):  # it may fit no other shape than the model's
-                reseed(self.device)
-                cases = Cases(self.call.query.device, self.call.value.dtype)
-                grade, detail = check_dropout(self.trained, cases, rounds=rounds)
-                return {"fault": detail if grade == Grade.FAIL else None}
-        return {}
+        fault = None
+        if row["finite"]:
+            row |= _gradient_figures(arithmetic, runner.device)
+            if runner.yardstick != "softmax":
+                fault = wrong_gradient(*runner.widest_copy(call), random_upstream(call) * live)
+                fault = fault or wrong_softmax_axis(weights if runner.yardstick == "itself" else None)
+            elif dropout_p:
+                fault = _dropout_fault(trained, call, formula)
+    return row | {"fault": fault.sentence if fault else None, "fault_kind": fault.kind if fault else None}
 
 
 def _first_images(captured: Captured) -> Captured:
-    backend, call, autocast, upstream = captured
-    images = -(-TOKENS // call.key.shape[-2])
+    """The capture cut down to the images that make up `TOKENS`, unless a context holds the whole batch."""
+    runner, call, upstream = captured
+    backend, images = runner.backend, -(-TOKENS // call.key.shape[-2])
     if call.query.ndim != 4 or len(call.query) <= images or backend.takes_context or backend.reference:
         return captured
-    first = [item[:images] if isinstance(item, Tensor) and item.ndim == 4 else item for item in call]
-    return Captured(backend, Call(*first), autocast, None if upstream is None else upstream[:images])  # type: ignore[arg-type]
+    first = Call._make(
+        item[:images] if isinstance(item, Tensor) and item.ndim == 4 else item for item in call
+    )
+    return Captured(runner, first, None if upstream is None else upstream[:images])
 
 
-def _as_leaves(call: Call) -> Call:
-    mask = call.attn_mask
-    return call if mask is None else call._replace(attn_mask=mask.detach().requires_grad_(mask.requires_grad))
-
-
-def _normalised(upstream: Tensor | None, like: Tensor, live: Tensor) -> Tensor | None:
-    """Scaled exactly to a usual size. None if it says nothing, as below a zero-initialised head."""
-    if upstream is None or not 1e-30 < (peak := (upstream.to(like) * live).abs().max().item()) < math.inf:
-        return None
-    return (upstream.to(like) * live * 2.0 ** (2 - math.frexp(peak)[1])).to(upstream.dtype).to(like)
-
-
-def _as_in_training(backend: Subject, call: Call, dropout_p: float) -> tuple[Subject, float]:
+def _as_in_training(runner: Runner, call: Call) -> tuple[Runner, Call]:
     """The backend in training mode and a dropout rate that takes its path, unless that makes it random."""
-    trained, rate = backend, _DROPS_NOTHING if dropout_p else 0.0
-    if backend.module is not None and not backend.variant:
-        trained = Subject.of(backend.isolated_copy(), backend.device, autocast=backend.autocast)
-        trained.module.train()  # type: ignore[union-attr]
-    if rate or trained is not backend:
+    trained, rate = runner, _DROPS_NOTHING if call.dropout_p else 0.0
+    if runner.backend.module is not None and runner.yardstick == "softmax":
+        (trained := runner.copy()).backend.module.train()  # type: ignore[union-attr]
+    if rate or trained is not runner:
         with torch.no_grad():
             first, second = (trained(call.cloned()._replace(dropout_p=rate)).nan_to_num() for _ in range(2))
         if not torch.equal(first, second):
-            return backend, 0.0
-    return trained, rate
+            trained, rate = runner, 0.0
+    return trained, call._replace(dropout_p=rate)
 
 
-def _in_float32(backend: Subject) -> Adapter:
-    copy = backend.isolated_copy(torch.float32)
-    if copy.module is not None and backend.module is not None:
-        copy.module.train(backend.module.training)
-    return copy
+def _normalised(upstream: Tensor | None, call: Call) -> Tensor | None:
+    """The gradient scaled exactly to a usual size. None if it says nothing, as below a head of zeros."""
+    if upstream is None:
+        return None
+    wide = upstream.to(call.query.device, torch.float32) * live_rows(call)
+    if not 1e-30 < (peak := wide.abs().max().item()) < math.inf:
+        return None
+    return (wide * 2.0 ** (2 - math.frexp(peak)[1])).to(upstream.dtype).float()
+
+
+def _proves_formula(found: Judgement) -> bool:
+    """Whether training's own arithmetic met float32's budget, with a gradient at every token."""
+    call, upstream = found.oracle.call, found.oracle.upstream
+    is_sound = call.value.dtype == torch.float32 and found.verdict == Verdict.WITHIN_BUDGET
+    return is_sound and bool((upstream.any(-1, keepdim=True) | ~live_rows(call)).all())
+
+
+def _in_float32(runner: Runner, call: Call) -> Judgement | None:
+    """The judgement in float32, or None for a kernel that takes only half precision."""
+    try:
+        return judge(runner.copy(torch.float32), call.to(torch.float32))
+    except WrongKernelError:
+        raise
+    except Exception:
+        return None
+
+
+def _kernel(runner: Runner, call: Call) -> str:
+    with torch.enable_grad():
+        call = on_device(call, runner.device)
+        call = call._replace(query=call.query.detach().requires_grad_()).cloned()
+        return kernel_name(runner.backend, call, runner(call))
+
+
+def _dropout_fault(runner: Runner, call: Call, formula: Judgement | None) -> Fault | None:
+    rounds = formula is not None and formula.verdict == Verdict.COARSER_ROUNDING
+    with suppress(Exception):  # it may fit no other shape than the model's
+        reseed(runner.device)
+        return wrong_dropout(runner, call.value, rounds=rounds)
+    return None
+
+
+def _errors(found: Judgement) -> Measurement:
+    (output, *gradients), used = found.deviations, found.worst.budget_used
+    return {
+        "output_error": output.error,
+        "gradient_error": max(gradient.error for gradient in gradients),
+        "budget_used": used,
+        "worst": describe_part(found.worst.part),
+        "output_is_off": output.budget_used > 1,
+        "finite": math.isfinite(used),
+        **({"is_rounding": found.verdict == Verdict.COARSER_ROUNDING} if 1 < used < math.inf else {}),
+    }
+
+
+def _gradient_figures(found: Judgement, device: torch.device) -> Measurement:
+    gradient = found.gradient_error()
+    if not gradient.is_lost or found.oracle.call.value.dtype not in HALF:
+        return {"gradient_bias": gradient.bias}
+    better, its_error = found.better_backend(device) or (None, None)
+    lost: Measurement = {"lost": describe_part(gradient.part), "lost_error": gradient.error}
+    return {"gradient_bias": gradient.bias, **lost, "better": better, "better_error": its_error}

@@ -1,16 +1,16 @@
 """The inputs that `check_attention` tries."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.call import Call
+from vitmask.numerics.precision import seeded
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """One call, and the words for it in a finding."""
 
     label: str
@@ -33,15 +33,16 @@ class Cases:
     width: int | None = None
     tokens: int | None = None
     brief: bool = False
-    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    generator: torch.Generator = field(default_factory=seeded)
 
     @property
     def length(self) -> int:
         """The tokens of a call that asks for no other number."""
         return self.tokens or 24
 
-    def anew(self, dtype: torch.dtype) -> "Cases":
-        return replace(self, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    def in_dtype(self, dtype: torch.dtype) -> "Cases":
+        """The same cases from their first random number on, in another dtype."""
+        return replace(self, dtype=dtype, generator=seeded())
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, self.dtype)
@@ -53,17 +54,15 @@ class Cases:
         tokens: int = 24,
         width: int = 32,
         spread: float = 1,
-        **options: Any,
+        **rest: Any,
     ) -> Call:
-        """`spread` is the standard deviation of the scores."""
-        query, key, value = (
-            self.noise(batch, self.heads or heads, self.tokens or tokens, self.width or width)
-            for _ in range(3)
-        )
-        return Call(query * spread**0.5, key * spread**0.5, value, **options)
+        """A call on random inputs. `spread` is the standard deviation of the scores."""
+        shape = batch, self.heads or heads, self.tokens or tokens, self.width or width
+        query, key, value = (self.noise(*shape) for _ in range(3))
+        return Call(query * spread**0.5, key * spread**0.5, value, **rest)
 
     def padding(self, tokens: int = 24) -> Tensor:
-        """(2, 1, 1, tokens). Both images are padded, by different amounts."""
+        """A mask of shape (2, 1, 1, tokens) that pads both images, by different amounts."""
         tokens = self.tokens or tokens
         lengths = torch.tensor([tokens - 1 - tokens // 8, tokens // 3 + 1])
         return (torch.arange(tokens) < lengths[:, None])[:, None, None].to(self.device)
@@ -76,15 +75,8 @@ class Cases:
         return self.noise(*allowed.shape).masked_fill(~allowed, -torch.inf)
 
     def ordinary(self) -> list[Case]:
-        shapes = [
-            (2, 3, 17, 32),
-            (2, 8, 8, 16),
-            (3, 2, 64, 64),
-            (2, 6, 197, 64),
-            (1, 2, 576, 64),
-            (2, 2, 1, 16),
-        ]
-        shapes += [(9, 12, 2, 128), (1, 1, 65, 72), (2, 16, 32, 32), (1, 1, 1025, 16)]
+        shapes = [(2, 3, 17, 32), (2, 8, 8, 16), (3, 2, 64, 64), (2, 6, 197, 64), (1, 2, 576, 64)]
+        shapes += [(2, 2, 1, 16), (9, 12, 2, 128), (1, 1, 65, 72), (2, 16, 32, 32), (1, 1, 1025, 16)]
         calls = [self.call(*shape) for shape in (shapes[:1] if self.tokens else shapes)]
         cases = [Case(f"shape {tuple(call.query.shape)}", call) for call in calls]
         return [
@@ -165,12 +157,9 @@ class Cases:
         call = self.call(heads=6, enable_gqa=True)
         total = call.query.shape[1]
         return [
-            Case(
-                f"{total} query heads on {heads}",
-                call._replace(key=call.key[:, :heads], value=call.value[:, :heads]),
-            )
-            for heads in (2, 3, 1)
-            if total % heads == 0
+            Case(f"{total} query heads on {n}", call._replace(key=call.key[:, :n], value=call.value[:, :n]))
+            for n in (2, 3, 1)
+            if total % n == 0
         ]
 
     def half_precision(self) -> list[Case]:
@@ -193,7 +182,7 @@ class Cases:
         return [Case("float32 queries and keys, as a norm layer gives under autocast", mixed)]
 
     def with_offsets(self, size: float = 4) -> Call:
-        """All keys of a head share one random offset, and all its values another."""
+        """A call in which all keys of a head share one random offset, and all its values another."""
         call = self.call(1, 2, 197, 64)
         key, value = (tensor + size * self.noise(*tensor[:, :, :1].shape) for tensor in call[1:3])
         return Call(call.query, key, value)

@@ -1,8 +1,7 @@
-"""Check a backend at one model's own shapes, and with the options that it really passes."""
+"""`check_in_model`: check a backend at one model's own shapes, and with the options that it really passes."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -14,73 +13,61 @@ from vitmask.attention.registry import Attention
 from vitmask.attention.swap import observing, track_tokens
 from vitmask.errors import AttentionError
 from vitmask.numerics.checks.cases import Cases
-from vitmask.numerics.checks.harness import Harness, Layout, options_of
+from vitmask.numerics.checks.harness import Harness, options_of
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.checks.suite import OPTION_CHECKS, report_on, run_checks
-from vitmask.numerics.differentiate import first_call
-from vitmask.numerics.precision import without_tf32
+from vitmask.numerics.precision import float64_device, without_tf32
 from vitmask.numerics.probes import probe
-from vitmask.numerics.subject import judging_device
+from vitmask.numerics.runner import first_call
 
-
-@dataclass
-class _Seen:
-    """The calls that one training pass makes at the backend's sites."""
-
-    sites: list[str]
-    calls: list[tuple[Context | None, Call]] = field(default_factory=list)
-
-    def __call__(self, site: str, backend: Adapter, call: Call) -> Tensor:
-        if site in self.sites:
-            self.calls.append((backend.context, call))
-        return first_call(site, backend, call)
+_NAME = "in the model"
 
 
 def check_in_model(
     attention: Attention, model: nn.Module, forward: Callable[[], Tensor], *, strict: bool = False
 ) -> CheckReport:
-    """As `check_attention`, for a model that the backend is put into. `forward` runs it on a few images."""
-    device, seen = next(model.parameters()).device, _Seen(attention.put_into(model))
+    """`check_attention` for a backend that is put into a model. `forward` runs that on a few images."""
+    device, sites = next(model.parameters()).device, attention.put_into(model)
+    harness = Harness(attention.backend, device, attention.variant, attention.reference)
+    seen: list[tuple[Context | None, Call]] = []
+
+    def observe(site: str, backend: Adapter, call: Call) -> Tensor:
+        if site in sites:
+            seen.append((backend.context, call))
+        return first_call(site, backend, call)
+
     track_tokens(model)
-    harness = Harness(attention.backend, device, variant=attention.variant, reference=attention.reference)
     try:
-        with observing(model.train(), seen):
+        with observing(model.train(), observe):
             forward()
     except AttentionError as error:
-        return report_on(harness, [Finding("in the model", Grade.FAIL, str(error))], device, strict)
+        return report_on(harness, [Finding(_NAME, Grade.FAIL, str(error))], strict)
 
-    context, call = seen.calls[0]
+    context, first = seen[0]
     assert context is not None
     harness.site = context.site
     with suppress(AttentionError):  # with no one grid, the harness makes one up
-        harness.layout = Layout(context.prefix_tokens, context.grid)
-    passed = {option for _, other in seen.calls for option in options_of(other)}
-    harness.left_out = dict.fromkeys(set(OPTION_CHECKS) - passed, "The model does not ask for that.")
-    heads, (tokens, width) = call.query.shape[-3], call.key.shape[-2:]
-    findings = run_checks(harness, Cases(judging_device(device), torch.float32, heads, width, tokens))
+        harness.layout = context.prefix_tokens, context.grid
+    options = {option for _, call in seen for option in options_of(call)}
+    harness.left_out = dict.fromkeys(OPTION_CHECKS - options, "The model does not ask for that.")
+    heads, (tokens, width) = first.query.shape[-3], first.key.shape[-2:]
+    findings = run_checks(harness, Cases(float64_device(device), torch.float32, heads, width, tokens))
 
-    shapes = dict.fromkeys(str(tuple(other.query.shape)) for _, other in seen.calls)
-    options = ", ".join(sorted(passed)) or "no options"
-    summary = Finding(
-        "in the model", Grade.PASS, f"{len(seen.sites)} sites; query {' and '.join(shapes)}; {options}"
-    )
-    if not any(finding.grade == Grade.FAIL for finding in findings):
-        summary = _on_real_activations(model, forward, seen.sites) or summary
-    return report_on(harness, [summary, *findings], device, strict)
+    shapes = " and ".join(dict.fromkeys(str(tuple(call.query.shape)) for _, call in seen))
+    summary = f"{len(sites)} sites; query {shapes}; {', '.join(sorted(options)) or 'no options'}"
+    has_failed = any(finding.grade == Grade.FAIL for finding in findings)
+    problem = None if has_failed else _probed(model, forward, sites)
+    return report_on(harness, [problem or Finding(_NAME, Grade.PASS, summary), *findings], strict)
 
 
-def _on_real_activations(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
-    """Every site has its own index and perhaps its own shape, and the other checks took the first."""
+def _probed(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
+    """The first problem that a probe finds at any site. The other checks took the first site's shape."""
     with without_tf32():
         measured = probe(model, forward, torch.float32)
     for site, found in measured.items():
-        used = float(found["budget_used"] or 0)
-        problem = f"Its {found['worst']} is {used:,.1f} times the rounding budget." if used > 1 else None
-        if site in sites and (found.get("fault") or problem):
-            is_precision = found.get("is_rounding", True) and not found.get("fault") and found["finite"]
-            return Finding(
-                "in the model",
-                Grade.WARN if is_precision else Grade.FAIL,
-                f"At {site}: {found.get('fault') or problem}",
-            )
+        if site in sites and found["fault"]:
+            return Finding(_NAME, Grade.FAIL, f"At {site}: {found['fault']}")
+        if site in sites and (used := float(found["budget_used"] or 0)) > 1:
+            detail = f"At {site}: Its {found['worst']} is {used:,.1f} times the rounding budget."
+            return Finding(_NAME, Grade.WARN if found.get("is_rounding") else Grade.FAIL, detail)
     return None

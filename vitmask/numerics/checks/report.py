@@ -40,12 +40,12 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """Nothing failed. If the check was run with `strict=True`, nothing warned either."""
+        """Whether nothing failed, and under `strict=True` nothing warned either."""
         return self.strict if self.warnings_fail else not self.graded(Grade.FAIL)
 
     @property
     def strict(self) -> bool:
-        """Nothing failed and nothing warned."""
+        """Whether nothing failed and nothing warned."""
         return not self.graded(Grade.FAIL) and not self.graded(Grade.WARN)
 
     def __bool__(self) -> bool:

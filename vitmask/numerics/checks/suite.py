@@ -1,10 +1,10 @@
 """`check_attention`: grade an attention function, property by property."""
 
-import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -12,35 +12,23 @@ from vitmask.attention.adapter import name_of
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Site
 from vitmask.errors import AttentionError, WrongKernelError
-from vitmask.numerics.checks import arithmetics, formula, hazards, invariants
+from vitmask.numerics.checks import properties
 from vitmask.numerics.checks.cases import Case, Cases
-from vitmask.numerics.checks.formula import Check, Outcome, agrees, describe, outcome_of
-from vitmask.numerics.checks.harness import Harness
+from vitmask.numerics.checks.formula import agrees
+from vitmask.numerics.checks.harness import Check, Harness, Outcome, crash
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
-from vitmask.numerics.differentiate import run_seeded
-from vitmask.numerics.precision import HALF, isolated
-from vitmask.numerics.subject import judging_device
+from vitmask.numerics.judge import Parts
+from vitmask.numerics.precision import HALF, dtype_name, float64_device, without_side_effects, without_tf32
 from vitmask.targets import place_of
 
-_OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
-
 _MAX_HEADS = 64
+_OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
 _UNCHECKED = (
     "Without a reference, the formula itself is unchecked: this shows only that it agrees with itself. To "
     "check the formula, give a plain implementation of it as attention.reference=FILE:NAME, or reference=."
 )
-OPTION_CHECKS = (
-    "other shapes",
-    "scale argument",
-    "boolean masks",
-    "float masks",
-    "is_causal",
-    "enable_gqa",
-    "dropout_p",
-)
 
 _COMPARISONS: dict[str, Check] = {
-    "gradients": lambda fn, cases: _ordinary(fn, cases, "gradients"),
     "other shapes": lambda fn, cases: agrees(fn, cases.other_shapes(), optional=True),
     "extreme scores": lambda fn, cases: agrees(
         fn, cases.extreme_scores(), if_not_finite=_OVERFLOW, only_warn=cases.brief and cases.dtype in HALF
@@ -50,30 +38,26 @@ _COMPARISONS: dict[str, Check] = {
     "float masks": lambda fn, cases: _masked(fn, cases, cases.float_masks()),
     "is_causal": lambda fn, cases: agrees(fn, cases.causal()),
     "enable_gqa": lambda fn, cases: agrees(fn, cases.grouped_heads(), optional=True),
-    "dropout_p": lambda fn, cases: formula.dropout(fn, cases, rounds=fn.rounds),
-    "very negative bias": hazards.very_negative_bias,
+    "dropout_p": properties.dropout,
+    "very negative bias": properties.very_negative_bias,
 }
+OPTION_CHECKS = _COMPARISONS.keys() - {"extreme scores", "very negative bias"}
 _SOFTMAX_ONLY = ("dropout_p", "very negative bias", "float64")
+_BACKWARD = "backward agrees with forward"
 _INVARIANTS: dict[str, Check] = {
-    "repeatable": invariants.repeatable,
-    "inputs left alone": invariants.inputs_untouched,
-    "backward agrees with forward": invariants.backward_matches_forward,
-    "masked keys have no influence": invariants.masked_keys_have_no_influence,
-    "images do not mix": invariants.images_do_not_mix,
+    "repeatable": properties.repeatable,
+    "inputs left alone": properties.inputs_untouched,
+    _BACKWARD: properties.backward_matches_forward,
+    "masked keys have no influence": properties.masked_keys_have_no_influence,
+    "images do not mix": properties.images_do_not_mix,
 }
 _HAZARDS: dict[str, Check] = {
-    "fully masked rows": hazards.fully_masked_rows,
-    "NaN in padding": hazards.nan_in_padding,
-    "real NaN shows": hazards.real_nan_shows,
-    "mask reused in place": hazards.mask_changed_after_forward,
+    "fully masked rows": properties.fully_masked_rows,
+    "NaN in padding": properties.nan_in_padding,
+    "real NaN shows": properties.real_nan_shows,
+    "mask reused in place": properties.mask_changed_after_forward,
 }
-_ARITHMETICS = {  # the dtype, and whether autocast is on
-    "float64": (torch.float64, False),
-    "bfloat16": (torch.bfloat16, False),
-    "float16": (torch.float16, False),
-    "bfloat16 autocast": (torch.bfloat16, True),
-    "float16 autocast": (torch.float16, True),
-}
+_ARITHMETICS = [(torch.float64, False), *((dtype, autocast) for autocast in (False, True) for dtype in HALF)]
 
 
 def check_attention(
@@ -97,12 +81,12 @@ def check_attention(
         site: Check at these heads and this head width only.
     """
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    harness = Harness(fn, device, variant=variant, reference=reference, site=site)
-    cases = Cases(judging_device(device), torch.float32, *((site.heads, site.head_dim) if site else ()))
-    return report_on(harness, run_checks(harness, cases), device, strict)
+    harness = Harness(fn, device, variant, reference, site)
+    cases = Cases(float64_device(device), torch.float32, *((site.heads, site.head_dim) if site else ()))
+    return report_on(harness, run_checks(harness, cases), strict)
 
 
-def report_on(harness: Harness, findings: list[Finding], device: torch.device, strict: bool) -> CheckReport:
+def report_on(harness: Harness, findings: list[Finding], strict: bool) -> CheckReport:
     hint, yardstick = "", "float64"
     if harness.reference is not None:
         yardstick = f"{name_of(harness.reference)} in float64"
@@ -110,17 +94,18 @@ def report_on(harness: Harness, findings: list[Finding], device: torch.device, s
         hint, yardstick = _UNCHECKED, "itself in float64"
     elif any(finding.name == "output" and finding.grade == Grade.FAIL for finding in findings):
         hint = "If it is meant to differ from softmax attention, pass variant=true."
-    return CheckReport(harness.name, str(device), tuple(findings), strict, hint, yardstick)
+    return CheckReport(harness.name, str(harness.device), tuple(findings), strict, hint, yardstick)
 
 
 def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
+    """Every check's finding, at the first shape and dtype in which the backend runs."""
     try:
-        with isolated(harness.device), warnings.catch_warnings(action="ignore"):
+        with without_side_effects(harness.device), without_tf32(), warnings.catch_warnings(action="ignore"):
             shapes = list(_shapes_to_try(harness, cases))
             for cases in shapes:
                 dtypes = (torch.float32, *HALF, torch.float64)
-                if usable := [dtype for dtype in dtypes if not _error(harness, cases.anew(dtype))]:
-                    return _findings(harness, cases.anew(usable[0]), torch.float64 in usable)
+                if usable := [dtype for dtype in dtypes if not _error(harness, cases.in_dtype(dtype))]:
+                    return _findings(harness, cases.in_dtype(usable[0]), usable)
             error = _error(harness, shapes[0])
     except WrongKernelError as wrong:
         return [Finding("runs", Grade.FAIL, str(wrong))]
@@ -128,15 +113,135 @@ def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
     if isinstance(error, AttentionError) and harness.shared is None:  # the class cannot be built or called
         raise error
     shape = tuple(shapes[0].call().query.shape)
-    return [Finding("runs", Grade.FAIL, f"On inputs of shape {shape}{place_of(error)}: {describe(error)}")]
+    return [
+        Finding("runs", Grade.FAIL, f"On inputs of shape {shape}{place_of(error)}: {crash(error).detail}")
+    ]
+
+
+def _findings(harness: Harness, cases: Cases, usable: list[torch.dtype]) -> list[Finding]:
+    table = _Table(harness, cases)
+    if harness.yardstick == "itself":
+        table.skip("softmax formula", "It is meant to differ, and has no reference.")
+        table.check("softmax axis", properties.softmax_axis)
+
+    # A wrong output or gradient would fail every later comparison too, and bury the cause.
+    basics = [table.check("output", partial(_ordinary, parts="output"))]
+    harness.rounds = basics[0] == Grade.WARN
+    if basics[0] == Grade.UNSUPPORTED:
+        refusal = table.findings.pop().detail
+        table.findings.append(Finding("runs", Grade.FAIL, f"No ordinary input can be compared: {refusal}"))
+    elif basics[0] != Grade.FAIL:
+        basics.append(table.check("gradients", partial(_ordinary, parts="gradients")))
+    if is_sound := not {Grade.FAIL, Grade.UNSUPPORTED} & set(basics):
+        for name, check in _COMPARISONS.items():
+            table.check(name, check)
+    else:
+        table.skip("other comparisons", "They need the above to pass.")
+
+    for name, check in _INVARIANTS.items():
+        if name == _BACKWARD and basics[1:] == [Grade.FAIL]:
+            table.skip(name, "It needs `gradients` to pass.")
+        else:
+            table.check(name, check, torch.float64 if name == _BACKWARD and torch.float64 in usable else None)
+    for name, check in _HAZARDS.items():
+        table.check(name, check, on_crash=Grade.WARN)
+    if not is_sound:
+        return table.findings
+
+    # Each other arithmetic repeats all that has passed, so its row shows only what is new there.
+    passed = {finding.name for finding in table.findings if finding.grade == Grade.PASS} - {_BACKWARD}
+    for dtype, autocast in _ARITHMETICS:
+        name = dtype_name(dtype) + " autocast" * autocast
+        table.check(name, partial(_in_arithmetic, names=passed, autocast=autocast), dtype)
+    if not harness.variant and torch.bfloat16 in usable:
+        table.check("shared offsets", properties.shared_offsets, torch.bfloat16, on_crash=Grade.UNSUPPORTED)
+    return table.findings
+
+
+class _Table:
+    """The findings so far, in which each cause is reported once."""
+
+    def __init__(self, harness: Harness, cases: Cases) -> None:
+        self.harness, self.cases = harness, cases
+        self.findings: list[Finding] = []
+        self._first_shown: dict[Hashable, str] = {}  # each reason, and the check that showed it first
+
+    def skip(self, name: str, why: str) -> Grade:
+        self.findings.append(Finding(name, Grade.SKIPPED, why))
+        return Grade.SKIPPED
+
+    def check(
+        self, name: str, check: Check, dtype: torch.dtype | None = None, on_crash: Grade = Grade.FAIL
+    ) -> Grade:
+        harness = self.harness
+        if harness.variant and name in _SOFTMAX_ONLY:
+            return Grade.SKIPPED
+        if name in harness.left_out:
+            return self.skip(name, harness.left_out[name])
+        outcome = harness.run(check, self.cases.in_dtype(dtype or self.cases.dtype), on_crash)
+        grade, detail, first = (
+            outcome.grade,
+            outcome.detail,
+            self._first_shown.setdefault(outcome.reason, name),
+        )
+        if grade == Grade.FAIL and name in OPTION_CHECKS:
+            harness.left_out[name] = f"It needs `{name}` to pass."  # so that it hides nothing in later checks
+        if grade == Grade.FAIL and first != name:
+            return self.skip(name, f"It fails for the same reason as `{first}`.")
+        is_repeat = grade == Grade.WARN and first != name
+        self.findings.append(Finding(name, grade, f"As in `{first}`." if is_repeat else detail))
+        return grade
+
+
+def _in_arithmetic(harness: Harness, cases: Cases, names: set[str], autocast: bool) -> Outcome:
+    """The named checks again in another dtype: the first failure, or else each cause of a warning once."""
+
+    def outcomes() -> Iterator[Outcome]:
+        if cases.dtype in HALF:
+            yield agrees(harness, cases.half_precision_stress(), optional=True, only_warn=True)
+        if autocast:
+            mixed = agrees(harness, cases.mixed_dtypes())
+            yield mixed._replace(grade=Grade.WARN) if mixed.grade == Grade.FAIL else mixed
+        else:
+            yield properties.output_dtype(harness, cases)
+        for name, check in (_COMPARISONS | _INVARIANTS | _HAZARDS).items():
+            if name in names:
+                yield harness.run(
+                    check, cases.in_dtype(cases.dtype), Grade.WARN if name in _HAZARDS else Grade.FAIL
+                )
+
+    cases, harness.autocast = replace(cases, brief=True), autocast
+    try:
+        ordinary = agrees(harness, cases.half_precision(), optional=True)
+        if ordinary.grade not in (Grade.PASS, Grade.WARN):
+            return ordinary
+        warned: dict[Hashable, str] = {}
+        for outcome in chain(outcomes(), [ordinary]):
+            if outcome.grade == Grade.FAIL:
+                return outcome
+            if outcome.grade == Grade.WARN:
+                warned.setdefault(outcome.reason, outcome.detail)
+        return Outcome(Grade.WARN, " ".join(warned.values())) if warned else ordinary
+    finally:
+        harness.autocast = False
+
+
+def _ordinary(harness: Harness, cases: Cases, parts: Parts) -> Outcome:
+    # With no reference, nothing says that a variant has a result at every shape, as top-k has not.
+    return agrees(harness, cases.ordinary(), parts, optional=harness.yardstick == "itself")
+
+
+def _masked(harness: Harness, cases: Cases, masked: list[Case]) -> Outcome:
+    fill = "A fill value such as -1e9 overflows float16: use -inf." if cases.dtype == torch.float16 else ""
+    return agrees(harness, masked, if_not_finite=fill, if_crashed=fill)
 
 
 def _shapes_to_try(harness: Harness, cases: Cases) -> Iterator[Cases]:
-    """An instance with parameters fits one shape, which is among their sizes. A class may refuse some."""
+    """Heads and widths to try. An instance with parameters fits one shape, which is among their sizes."""
     parameters = harness.shared.parameters() if harness.shared else {}
     if cases.heads or not parameters:
         yield cases
-        if harness.shared is None and not cases.heads:
+        if harness.shared is None and not cases.heads:  # a class may refuse the usual shape
             yield replace(cases, heads=4, width=64)
         return
     sizes = sorted({size for parameter in parameters.values() for size in parameter.shape}, reverse=True)
@@ -148,91 +253,9 @@ def _shapes_to_try(harness: Harness, cases: Cases) -> Iterator[Cases]:
 def _error(harness: Harness, cases: Cases) -> Exception | None:
     """Why the backend cannot run at this shape and dtype at all, if it cannot."""
     try:
-        run_seeded(harness, cases.call())
+        harness.differentiate(cases.call())
     except WrongKernelError:
         raise
     except Exception as error:
         return error
     return None
-
-
-def _findings(harness: Harness, cases: Cases, has_float64: bool) -> list[Finding]:
-    findings: list[Finding] = []
-    causes: dict[str, str] = {}  # each failure's cause, and the check that showed it first
-
-    def grade(
-        name: str, check: Check, dtype: torch.dtype = cases.dtype, on_crash: Grade = Grade.FAIL
-    ) -> Grade:
-        if name in harness.left_out:
-            result, detail = Grade.SKIPPED, harness.left_out[name]
-        else:
-            result, detail = outcome_of(check, harness, cases.anew(dtype), on_crash)
-        if result == Grade.FAIL:
-            if name in OPTION_CHECKS:  # later checks go on without the option, so that it hides nothing
-                harness.left_out[name] = f"It needs `{name}` to pass."
-            if (first := causes.setdefault(_cause_in(detail), name)) != name:
-                result, detail = Grade.SKIPPED, f"It fails for the same reason as `{first}`."
-        elif result == Grade.WARN and (first := causes.setdefault(detail, name)) != name:
-            detail = f"As in `{first}`."
-        findings.append(Finding(name, result, detail))
-        return result
-
-    if harness.variant and harness.reference is None:
-        findings.append(
-            Finding("softmax formula", Grade.SKIPPED, "It is meant to differ, and has no reference.")
-        )
-        grade("softmax axis", formula.softmax_axis)
-    basics = [grade("output", lambda fn, cases: _ordinary(fn, cases, "output"))]
-    if basics[0] == Grade.UNSUPPORTED:
-        findings[-1] = Finding(
-            "runs", Grade.FAIL, f"No ordinary input can be compared: {findings[-1].detail}"
-        )
-    harness.rounds = basics[0] == Grade.WARN
-    for name, check in _COMPARISONS.items():
-        # A wrong output or gradient would fail every later comparison too, and bury the cause.
-        if {Grade.FAIL, Grade.UNSUPPORTED} & set(basics[:2]):
-            findings.append(Finding("other comparisons", Grade.SKIPPED, "They need the above to pass."))
-            break
-        if not (harness.variant and name in _SOFTMAX_ONLY):
-            basics.append(grade(name, check))
-    for name, check in _INVARIANTS.items():
-        if check is not invariants.backward_matches_forward:
-            grade(name, check)
-        elif basics[1:2] == [Grade.FAIL]:
-            findings.append(Finding(name, Grade.SKIPPED, "It needs `gradients` to pass."))
-        else:
-            grade(name, check, torch.float64 if has_float64 else cases.dtype)
-    for name, check in _HAZARDS.items():
-        grade(name, check, on_crash=Grade.WARN)
-    if {Grade.FAIL, Grade.UNSUPPORTED} & set(basics[:2]):
-        return findings
-
-    # Each other arithmetic repeats all that has passed, so its row shows only what is new there.
-    passed = {finding.name for finding in findings if finding.grade == Grade.PASS}
-    passed -= {"gradients", "backward agrees with forward"}
-    checks = {
-        name: check for name, check in (_COMPARISONS | _INVARIANTS | _HAZARDS).items() if name in passed
-    }
-    for name, (dtype, autocast) in _ARITHMETICS.items():
-        if not (harness.variant and name in _SOFTMAX_ONLY):
-            grade(
-                name, partial(arithmetics.repeated, checks=checks, hazards=_HAZARDS, autocast=autocast), dtype
-            )
-    if not harness.variant and not _error(harness, cases.anew(torch.bfloat16)):
-        grade("shared offsets", hazards.shared_offsets, torch.bfloat16, on_crash=Grade.UNSUPPORTED)
-    return findings
-
-
-def _masked(backend: Harness, cases: Cases, masked: list[Case]) -> Outcome:
-    fill = "A fill value such as -1e9 overflows float16: use -inf." if cases.dtype == torch.float16 else ""
-    return agrees(backend, masked, if_not_finite=fill, if_crashed=fill)
-
-
-def _ordinary(backend: Harness, cases: Cases, parts: str) -> Outcome:
-    """With no reference, nothing says that a variant has a result at every shape, as top-k has not."""
-    return agrees(backend, cases.ordinary(), parts=parts, optional=backend.variant and not backend.reference)
-
-
-def _cause_in(detail: str) -> str:
-    """A failure's first sentence or its error, less the case and the numbers in which it showed."""
-    return re.sub(r"^With .*?: (?=\w+: )|\d+", "", detail.partition(". With ")[0])

@@ -1,6 +1,3 @@
-"""`diff_models`: where a copy of a model departs from the original."""
+"""`diff_models`: where a copy of a model departs from the original. `compare` has the steps."""
 
-from vitmask.numerics.diff.compare import diff_models
-from vitmask.numerics.diff.report import Difference, DiffReport
-
-__all__ = ["DiffReport", "Difference", "diff_models"]
+from vitmask.numerics.diff.compare import diff_models as diff_models  # FORWARD

@@ -38,6 +38,11 @@ class Link(NamedTuple):
     stock: Piece
     mine: Piece
 
+    def of(self, theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Both pieces, of these weights or gradients by name, in the shape of the second."""
+        own = self.mine.of(ours)
+        return self.stock.of(theirs).reshape(own.shape), own
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -68,6 +73,14 @@ class Matching:
             found[mine.name] = (*found.get(mine.name, ()), stock.name)
         return found
 
+    def unmatched(self, stock: nn.Module, mine: nn.Module) -> Iterator[dict[str, bool]]:
+        """For each model, the parameters that the links do not cover, and whether they cover a part."""
+        for side, model in enumerate((stock, mine)):
+            weights, covered = dict(model.named_parameters()), Counter[str]()
+            for link in self.links:
+                covered[link[side].name] += link[side].of(weights).numel()
+            yield {name: covered[name] > 0 for name in weights if covered[name] < weights[name].numel()}
+
     def __str__(self) -> str:
         partners, uses = self.partners(), Counter(link.stock.name for link in self.links)
         split = [name for name, theirs in partners.items() if uses[theirs[0]] > 1]
@@ -75,23 +88,18 @@ class Matching:
         renamed = [n for n, theirs in partners.items() if theirs != (n,) and n not in {*split, *fused}]
         parts = [f"{count} by name"] if (count := len(partners) - len(split + fused + renamed)) else []
         if renamed:
-            parts.append(
-                f"{len(renamed)} by order and shape, such as {renamed[0]} to {partners[renamed[0]][0]}"
-            )
-        if split:
-            parts.append(
-                f"{len(split)} by order and shape, split from {listed(partners[n][0] for n in split)}"
-            )
-        if fused:
-            sources = listed(name for ours in fused for name in partners[ours])
-            parts.append(f"{len(fused)} by order and shape, fused from {sources}")
+            example = f"{renamed[0]} to {partners[renamed[0]][0]}"
+            parts.append(f"{len(renamed)} by order and shape, such as {example}")
+        for how, names in (("split", split), ("fused", fused)):
+            if sources := listed(source for name in names for source in partners[name]):
+                parts.append(f"{len(names)} by order and shape, {how} from {sources}")
         return f"Parameters matched: {'; '.join(parts) or 'none'}."
 
 
 def matchings(
     stock: nn.Module, mine: nn.Module, stock_used: dict[int, bool], mine_used: dict[int, bool]
 ) -> list[Matching]:
-    """The plausible matchings, likeliest first. `used` is an `Interceptor`'s record of a pass."""
+    """The plausible matchings, likeliest first. `used` is as in a trace's `TorchCalls`."""
     declared = _layers(stock, stock_used), _layers(mine, mine_used)
     by_use = sorted(declared[0], key=attrgetter("position")), sorted(declared[1], key=attrgetter("position"))
     found = [_match(*by_use, by_name=True)]
@@ -142,9 +150,7 @@ def _match(stock: list[Layer], mine: list[Layer], by_name: bool) -> Matching:
 
     def left_over() -> tuple[list[Layer], list[Layer]]:
         theirs, ours = ({layer for group in groups for layer in group[side]} for side in (0, 1))
-        return [layer for layer in stock if layer not in theirs], [
-            layer for layer in mine if layer not in ours
-        ]
+        return [x for x in stock if x not in theirs], [x for x in mine if x not in ours]
 
     # What one alignment leaves came in another order, such as a class token before the patch embedding.
     while aligned := _aligned(*map(_in_qkv_order, left_over())):
@@ -153,7 +159,7 @@ def _match(stock: list[Layer], mine: list[Layer], by_name: bool) -> Matching:
 
 
 def _in_qkv_order(layers: list[Layer]) -> list[Layer]:
-    """With each attention's projections as a fused one has them, in whatever order they were written."""
+    """The layers with each attention's projections in a fused one's order, however they were written."""
 
     def attention_of(layer: Layer) -> str | None:
         module = layer.weight.rpartition(".")[0]
@@ -212,7 +218,7 @@ def _likeness(stock: Layer, mine: Layer) -> float:
 
 
 def _links(stock: list[Layer], mine: list[Layer]) -> Iterator[Link]:
-    """One side is a single layer, whose rows the other side's layers take in turn."""
+    """The links between a single layer on one side, and those on the other that take its rows in turn."""
     start = 0
     for part in max(stock, mine, key=len):
         rows = part.shape[0]

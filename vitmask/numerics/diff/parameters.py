@@ -1,15 +1,14 @@
 """Parameters that are missing, extra, frozen, or drawn from another distribution."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from vitmask.numerics.diff.borrowing import unregistered
 from vitmask.numerics.diff.matching import Link, Matching, Piece
 from vitmask.numerics.diff.report import Difference, Kind, listed, pattern_of
+from vitmask.numerics.diff.scratch import unregistered
 
 _FALSE_ALARMS = 1e-4  # the chance that a right model gets one, however many tensors it has
 _SAMPLE = 50_000
@@ -19,14 +18,13 @@ _SMALLEST_GAP = 0.01  # between two cumulative distributions; drawing in half pr
 def parameter_differences(
     stock: nn.Module, mine: nn.Module, matching: Matching, *, init: bool
 ) -> Iterator[Difference]:
-    """For the models as the user gave them."""
+    """The differences between the parameters of the models as the user gave them."""
     theirs, ours = dict(stock.named_parameters()), dict(mine.named_parameters())
     if outside := [name for name in unregistered(mine) if name not in unregistered(stock)]:
         finding = f"No optimiser will find the parameters of {listed(outside)}."
         cause = "The modules are in a plain list or dict. Use nn.ModuleList or nn.ModuleDict."
         yield Difference("frozen", finding, cause, parameters=tuple(outside))
-    missing = unmatched(theirs, [link.stock for link in matching.links])
-    extra = unmatched(ours, [link.mine for link in matching.links])
+    missing, extra = matching.unmatched(stock, mine)
     yield from _only_in("missing", "`mine` lacks {} `stock`'s {}.", missing, theirs, mine, "mine")
     yield from _only_in("extra", "`stock` lacks {} `mine`'s {}.", extra, ours, stock, "stock")
 
@@ -46,23 +44,11 @@ def parameter_differences(
 
 
 def not_loaded(stock: nn.Module, mine: nn.Module, matching: Matching) -> list[str]:
-    """If `mine` was given the weights of `stock`, those that it did not get."""
+    """The weights that `mine` did not get, if it came with most of `stock`'s."""
     theirs, ours = dict(stock.named_parameters()), dict(mine.named_parameters())
     telling = [link for link in matching.links if not _is_constant(link.stock.of(theirs))]
-    others = [
-        own.name
-        for other, own in telling
-        if not torch.equal(_sample(own.of(ours)), _sample(other.of(theirs)))
-    ]
+    others = [link.mine.name for link in telling if not torch.equal(*map(_sample, link.of(theirs, ours)))]
     return others if 2 * len(others) < len(telling) else []
-
-
-def unmatched(parameters: Mapping[str, Tensor], pieces: list[Piece]) -> dict[str, bool]:
-    """Those that the pieces do not cover, and whether they cover a part."""
-    covered: Counter[str] = Counter()
-    for piece in pieces:
-        covered[piece.name] += piece.of(parameters).numel()
-    return {name: covered[name] > 0 for name, weight in parameters.items() if covered[name] < weight.numel()}
 
 
 def _only_in(
@@ -74,9 +60,7 @@ def _only_in(
     for name, partly in names.items():
         cause = f"In `{side}` it is a buffer, which does not train." if name in buffers else ""
         if name in others and first_names[id(others[name])] != name:
-            cause = (
-                f"`{side}` uses one tensor under several names: the weights are tied, or a layer is reused."
-            )
+            cause = f"`{side}` has one tensor under several names: weights are tied, or a layer is reused."
         elif name in others and others[name].shape != own[name].shape:
             cause = f"Its shape is {tuple(own[name].shape)}, but {tuple(others[name].shape)} in `{side}`."
         groups.setdefault((partly, cause), []).append(name)
@@ -89,12 +73,12 @@ def _initialisations(
     theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], matching: Matching
 ) -> Iterator[Difference]:
     level = _FALSE_ALARMS / max(1, 2 * len(matching.links))
-    groups: dict[tuple[str, str], list[Link]] = {}
+    groups: dict[tuple[str, bool], list[Link]] = {}
     for link in matching.links:
-        if _drawn_differently(link.stock.of(theirs), link.mine.of(ours), level):
+        if _drawn_differently(*link.of(theirs, ours), level):
             # q, k and v of every layer make one finding if they were drawn alike.
             is_constant = _is_constant(link.mine.of(ours))
-            groups.setdefault((pattern_of(link.stock.name), str(is_constant)), []).append(link)
+            groups.setdefault((pattern_of(link.stock.name), is_constant), []).append(link)
     for links in groups.values():
         other, own = links[0]
         names = tuple(dict.fromkeys(link.mine.name for link in links))

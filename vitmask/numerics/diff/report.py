@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from vitmask.errors import VitmaskError
 from vitmask.targets import place_of
 
 Kind = Literal[
@@ -81,10 +80,6 @@ class DiffReport:
     __repr__ = __str__
 
 
-class DiffError(VitmaskError, ValueError):
-    """Models or inputs that cannot be compared."""
-
-
 def described(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}{place_of(error)}: {first_line[:400]}"
@@ -95,7 +90,7 @@ def place(module: str) -> str:
 
 
 def pattern_of(name: str) -> str:
-    """`blocks.*.norm1.weight`: what the same parameter is called in every layer."""
+    """What the same parameter is called in every layer, such as `blocks.*.norm1.weight`."""
     return re.sub(r"(?<=[._])\d+(?=\.)|^\d+(?=\.)", "*", name, count=1)
 
 

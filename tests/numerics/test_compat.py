@@ -1,0 +1,26 @@
+"""Each private name of torch that vitmask.numerics uses still does what it is used for."""
+
+import pytest
+import torch
+
+from vitmask.numerics._compat import all_finite_on_cpu, map_tensors, tensors_in
+
+
+def test_tensors_in():
+    assert [len(t) for t in tensors_in((torch.ones(1), {"a": [None, torch.ones(2)]}))] == [1, 2]
+
+
+def test_map_tensors():
+    assert map_tensors(len, (torch.ones(1), {"a": [None, torch.ones(2)]})) == (1, {"a": [None, 2]})
+    query, key = map_tensors(torch.clone, [torch.ones(2)] * 2)
+    assert query is key
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_all_finite_on_cpu(dtype):
+    kind = torch.finfo(dtype)
+    edges = torch.tensor([-0.0, kind.max, kind.smallest_normal / 4, 0.1], dtype=dtype).repeat(20)
+    assert all_finite_on_cpu([checked := edges.clone()])
+    assert torch.equal(checked.view(torch.uint8), edges.view(torch.uint8))
+    for junk in (torch.nan, -torch.inf):
+        assert not all_finite_on_cpu([edges, torch.tensor([1, junk], dtype=dtype)])
