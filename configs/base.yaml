@@ -2,11 +2,10 @@
 seed: 0
 from_run: null  # a run directory, whose config and checkpoint this run starts from
 
-attention:  # any other key goes to the backend
+attention:  # a key that is not listed here goes to the backend
   name: sdpa
   fn: null  # with attention=custom: pkg.module.name or path/file.py:name
   label: null  # its name in reports; null: the backend's
-  # These three go to your function instead, if its signature names them.
   sites: null  # indices or patterns, such as [-2,-1] or ["blocks.1*"]; the other sites keep sdpa
   variant: null  # true: it is meant to differ from softmax attention
   reference: null  # FILE:NAME of a plain implementation that defines what is right

@@ -8,6 +8,3 @@ hydra:
     subdir: ${job_name:}
   job:
     chdir: false
-  callbacks:
-    sweep:
-      _target_: vitmask.cli.sweep.SweepWatcher

@@ -1,6 +1,7 @@
-"""The user's own code, named by an address: `pkg.module.name` or `path/file.py:name`."""
+"""Importing by name. The user's own code has an address: `pkg.module.name` or `path/file.py:name`."""
 
 import difflib
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -22,12 +23,21 @@ _FORMS = "pkg.module.name or path/file.py:name"
 _FILE_MODULE = "vitmask_custom_"
 
 
+def is_address(text: str) -> bool:
+    """Whether the text is meant as an address, and not as a plain name such as `gated` or `window_0.5`."""
+    return (
+        ":" in text or text.endswith(".py") or ("." in text and all(map(str.isidentifier, text.split("."))))
+    )
+
+
 def absolute_address(address: str) -> str:
+    """The address in a form that holds from any working directory."""
     file, _, name = address.rpartition(":")
     return f"{os.path.abspath(os.path.expanduser(file))}:{name}" if file.endswith(".py") else address
 
 
 def short_name(address: str) -> str:
+    """The name of the function or class alone."""
     return address.replace(":", ".").rpartition(".")[2]
 
 
@@ -79,6 +89,21 @@ def forget_files() -> None:
     """Make `locate` read files anew, as the next command in this process must."""
     for name in [name for name in sys.modules if name.startswith(_FILE_MODULE)]:
         del sys.modules[name]
+
+
+def import_and_freeze(name: str) -> ModuleType:
+    """Import a module that pulls in large libraries, and hide their objects from the garbage collector.
+
+    Those million objects live until the process ends. Frozen, they slow no collection, fork or exit.
+    """
+    if name in sys.modules or not gc.isenabled():
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _import_dotted(source: str) -> Any:

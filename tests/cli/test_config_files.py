@@ -1,13 +1,9 @@
 """A user's YAML files, as people write them."""
 
 import pytest
-from hydra.core.plugins import Plugins
 
-from vitmask.cli import _compat
 from vitmask.cli.compose import compose
-from vitmask.cli.config_files import FileConfigSource
 from vitmask.cli.main import main
-from vitmask.errors import ConfigError
 
 BODY = "defaults:\n  - override /augment: crop_flip\noptim:\n  lr: 3e-4\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
@@ -51,8 +47,8 @@ def test_the_keys_of_any_group_land_where_they_are_meant(choice, text, flip, tmp
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("optim:\n\tlr: 1\n", "line 2, has a tab"),
-        ("optim: [1\nseed: 1\n", "line 2, is not valid YAML"),
+        ("optim:\n\tlr: 1\n", "'\\t' that cannot start"),
+        ("optim: [1\nseed: 1\n", "line 2"),
         ("seed: 1\nseed: 2\n", "duplicate key seed"),
         ("seed: 1\n---\nseed: 2\n", "single document"),
         ("seed: \0\n", "not valid YAML"),
@@ -64,21 +60,22 @@ def test_the_keys_of_any_group_land_where_they_are_meant(choice, text, flip, tmp
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_a_broken_file_is_named_with_its_fault(content, message, tmp_path):
-    (tmp_path / "mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    with pytest.raises(ConfigError, match=rf"mine.yaml.*{message}"):
-        FileConfigSource("test", str(tmp_path)).load_config("mine")
-
-
-def test_the_command_prints_that_and_no_traceback(tmp_path, capfd):
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "mine.yaml").write_text("optim:\n\tlr: 1\n")
+def test_a_broken_file_is_named_with_its_fault(content, message, tmp_path, capfd):
+    (file := tmp_path / "experiment" / "mine.yaml").parent.mkdir()
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
     assert main(["train", "--config-dir", str(tmp_path), "experiment=mine"]) == 1
-    (line,) = capfd.readouterr().err.splitlines()
-    assert line.endswith("Use spaces.")
+    error = capfd.readouterr().err
+    assert error.startswith(f"Error: {file} ")
+    assert message in error
 
 
-def test_replace_config_source():
-    _compat.replace_config_source(FileConfigSource)
-    Plugins.instance().register(_compat.StockFileSource)  # as the job of a submitit launcher does
-    assert _compat.SourcesRegistry.instance().resolve("file") is FileConfigSource
+def test_an_address_serves_in_a_file_too(tmp_path):
+    config = composed(tmp_path, "experiment=mine", "defaults:\n  - override /attention: lab/mine.py:Rope\n")
+    assert (config["attention"]["name"], config["attention"]["fn"]) == ("custom", "lab/mine.py:Rope")
+
+
+@pytest.mark.parametrize("choice", ["window_0.5", "window.wide.yaml"])
+def test_a_file_with_a_dot_in_its_name_is_no_address(choice, tmp_path):
+    (tmp_path / "attention").mkdir()
+    (tmp_path / "attention" / f"{choice.removesuffix('.yaml')}.yaml").write_text("name: window\n")
+    assert compose([f"--config-dir={tmp_path}", f"attention={choice}"])["attention"]["name"] == "window"

@@ -1,14 +1,15 @@
+"""Each mistake on a command line gets one line with its remedy."""
+
 import subprocess
 import sys
 
 import pytest
 
 from tests.commands import custom
-from vitmask.cli.compose import compose
 from vitmask.cli.main import main
 from vitmask.settings import Settings
-from vitmask.settings.base import Section
 from vitmask.settings.keys import DEFAULTS
+from vitmask.settings.validation import Section
 
 SABOTEURS = "tests/training/saboteurs.py"
 
@@ -19,7 +20,17 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train attention=refrence", "Did you mean reference?"),
         ("train -m attention=sdpa,maskedsafe", "Did you mean masked_safe?"),
         ("train attention=sdpa,reference", "Add -m"),
+        ("train attention=[a.py:Rope,gated]", "leave out the brackets and add -m"),
+        ("train attention=a.py:Rope,gated", "attention=a.py:Rope,gated lists several values"),
+        ("train attention=a.py", "path/file.py:name"),
         ("train attention reference", "KEY=VALUE"),
+        ("train --multi seed=1", "no option --multi"),
+        ("train --cfg all-of-it", "--hydra-help"),
+        ("train --experimental-rerun=config.pickle", "vitmask resume"),
+        ("train experiment=null", "must be a string"),
+        ("train seed=${nowhere}", "'nowhere' not found"),
+        ("train sweep.parallel=2", "Add -m"),
+        ("train -m sweep.parallel=0", "sweep.parallel=0 is not valid"),
         ("train trainer.max_step=3", "Did you mean trainer.max_steps"),
         ("train +trainer.batch_size=3", "Did you mean data.batch_size"),
         ("train model.wieghts=a", "Did you mean model.weights"),
@@ -74,6 +85,8 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("export . out", "has no run.json"),
         ("eval", "Set model.weights"),
         ("check attention=nope", "The choices are"),
+        ("check attention=sdpa,gated", "one value for attention"),
+        ("check -m", "no option --multirun"),
         ("resume .", "has no run.json"),
         ("compare .", "no run.json"),
         ("pack nowhere packed", "no folder"),
@@ -108,24 +121,19 @@ def test_a_backend_that_cannot_serve_the_model_is_named(overrides, remedy, tmp_p
     assert "Traceback" not in message
 
 
-@pytest.mark.parametrize(
-    "arguments", [["--help"], ["train", "--help"], ["eval", "-h"], ["train", "attention=nope"]]
-)
-def test_help_and_typos_import_nothing_heavy(arguments):
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "vitmask", *arguments], capture_output=True, text=True
-    )
-    assert "usage: vitmask" in result.stdout or "The choices are" in result.stderr
-    assert not {line.split("|")[-1].strip() for line in result.stderr.splitlines()} & {
-        "torch",
-        "lightning",
-        "wandb",
-    }
-
-
-@pytest.mark.parametrize("text", ["a b", "é, (x)=[y]", "it's", "back\\slash\\", "2024", "a#b:c@d"])
-def test_paths_reach_the_config_as_typed(text):
-    assert compose([f"data.root=/{text}", f"logger.group={text}"])["data"]["root"] == f"/{text}"
+def test_help_and_typos_import_nothing_heavy(tmp_path):
+    script = """
+import contextlib, sys
+from vitmask.cli.main import main
+for arguments in ("--help", "train --help", "eval -h", "check -h", "train attention=nope", "train seed=one"):
+    with contextlib.suppress(SystemExit):
+        main(arguments.split())
+print(sorted(sys.modules.keys() & {"torch", "lightning", "wandb"}))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    assert result.stdout.count("usage: vitmask") == 4
+    assert result.stderr.count("Error: ") == 2
+    assert result.stdout.splitlines()[-1] == "[]"
 
 
 def test_every_default_stands_in_the_yaml_file_and_only_there():

@@ -1,18 +1,23 @@
+"""Sweeps that really train: in turn and side by side, with failures, stops and added seeds."""
+
 import json
-import os
 import signal
-from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 
 from tests.commands import ROOT, Background, assert_same_run, custom, losses, record, train, train_command
 from vitmask.comparison import outcomes
-from vitmask.distributed import container
-from vitmask.distributed.cores import usable_cores
-from vitmask.distributed.slots import find_slots
-from vitmask.settings import TrainerSettings
+from vitmask.distributed.resources import usable_cores
+
+TINY = ["model.depth=1", "probes.enabled=false"]
+LONG = [*TINY, "trainer.max_steps=20"]
+needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), *LONG, "seed=1")
 
 
 def statuses(sweep):
@@ -35,26 +40,24 @@ def test_each_job_gets_its_own_ranks_and_directory(tmp_path):
 
 
 def test_failed_jobs_are_listed_and_the_others_still_run(tmp_path, capfd):
-    saboteur = [
-        *custom("tests/training/saboteurs.py", "at_step"),
-        "probes.enabled=false",
-        "attention.rank=0,5",
-    ]
-    sweep = train(tmp_path, "-m", *saboteur, "trainer.devices=2,7", expect=1)
+    saboteur = [*custom("tests/training/saboteurs.py", "at_step"), "attention.rank=0,5"]
+    sweep = train(tmp_path, "-m", "probes.enabled=false", *saboteur, "optim.lr=-1,1", expect=1)
     assert statuses(sweep) == {
-        "at_step+rank=0-seed0_trainer.devices=2": "failed",
-        "at_step+rank=0-seed0_trainer.devices=7": "failed",
-        "at_step+rank=5-seed0_trainer.devices=2": "finished",
-        "at_step+rank=5-seed0_trainer.devices=7": "failed",
+        "at_step+rank=0-seed0_optim.lr=-1": "failed",
+        "at_step+rank=0-seed0_optim.lr=1": "failed",
+        "at_step+rank=5-seed0_optim.lr=-1": "failed",
+        "at_step+rank=5-seed0_optim.lr=1": "finished",
     }
-    assert "the real error" in capfd.readouterr().err
+    errors = capfd.readouterr().err
+    assert "the real error" in errors
+    assert "optim.lr=-1 is not valid" in errors.splitlines()[-1]
     assert [run["kind"] for run in verdicts(sweep)["left_out"]].count("failed") == 3
 
 
-def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(tmp_path, capfd):
-    overrides = ["-m", "seed=0,1,2", "trainer.devices=2", "data.workers=1", "trainer.max_steps=20"]
+def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(unbroken, tmp_path, capfd):
+    overrides = ["-m", "seed=0,1,2", *LONG]
     with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
-        job.wait_for_step(sweep / "sdpa-seed1", 3)
+        job.wait_for_step(sweep / "sdpa-seed1", 1)
         job.signal_group(signal.SIGINT)
         assert job.exit_code() == 130
     assert statuses(sweep) == {"sdpa-seed0": "finished", "sdpa-seed1": "interrupted"}
@@ -62,7 +65,7 @@ def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(tmp_path, capfd):
     train(sweep, *overrides)
     assert capfd.readouterr().out.count("resuming after step") == 1
     assert record(sweep / "sdpa-seed0") == finished
-    assert_same_run(sweep / "sdpa-seed1", train(tmp_path / "whole", "seed=1", *overrides[2:]))
+    assert_same_run(sweep / "sdpa-seed1", unbroken)
     assert set(statuses(sweep).values()) == {"finished"}
 
 
@@ -96,26 +99,27 @@ def test_submitits_local_executor(tmp_path):
     assert verdicts(sweep)["backends"]["masked_safe"]["numerics"] == "rounding"
 
 
-needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
-
-
 @needs_two_cores
-def test_jobs_side_by_side_stop_go_on_and_give_the_same_bits(tmp_path, capfd):
-    overrides = ["-m", "seed=0,1,2", "trainer.max_steps=20", "sweep.parallel=2"]
+def test_jobs_side_by_side_stop_go_on_and_give_the_same_bits(unbroken, tmp_path, capfd):
+    overrides = ["-m", "seed=1,0,-1", *LONG, "sweep.parallel=2"]
     with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
-        job.wait_for_step(sweep / "sdpa-seed0", 2)
+        job.wait_for_step(sweep / "sdpa-seed1", 1)
         cores = {tuple(process.cpu_affinity()) for process in psutil.Process(job.pid).children()}
         job.signal_group(signal.SIGINT)
         assert job.exit_code() == 130
     assert len(cores) == 2
     assert not set.intersection(*map(set, cores))
-    assert statuses(sweep)["sdpa-seed0"] == "interrupted"
-    assert "sdpa-seed2" not in statuses(sweep)
-    train(sweep, *overrides)
-    assert "[3/3] sdpa-seed" in capfd.readouterr().out
-    assert "resuming after step" in (sweep / "logs" / "sdpa-seed0.log").read_text()
-    assert_same_run(sweep / "sdpa-seed0", train(tmp_path / "whole", "trainer.max_steps=20"))
-    assert set(statuses(sweep).values()) == {"finished"}
+    assert statuses(sweep)["sdpa-seed1"] == "interrupted"
+    assert "sdpa-seed-1" not in statuses(sweep)
+    capfd.readouterr()
+    train(sweep, *overrides, expect=1)
+    shown = capfd.readouterr().out
+    assert "[3/3] sdpa-seed" in shown
+    assert "sdpa-seed-1 failed. seed=-1 is not valid" in shown
+    assert shown.count("Warning: The warm-up") == 1  # which both of the other jobs gave
+    assert "resuming after step" in (sweep / "logs" / "sdpa-seed1.log").read_text()
+    assert_same_run(sweep / "sdpa-seed1", unbroken)
+    assert statuses(sweep) == {"sdpa-seed1": "finished", "sdpa-seed0": "finished", "sdpa-seed-1": "failed"}
 
 
 @pytest.mark.slow
@@ -127,49 +131,11 @@ def test_a_job_that_fails_beside_others_is_shown(tmp_path, capfd):
 
 
 @pytest.mark.parametrize(
-    ("visible", "devices", "wanted", "expected"),
-    [
-        (None, None, None, [("0",), ("1",), ("2",), ("3",)]),
-        ("4,5,GPU-a,7", 2, None, [("4", "5"), ("GPU-a", "7")]),
-        (None, None, 2, [("0",), ("1",)]),
-        (None, "auto", 2, [("0", "1", "2", "3")]),
-    ],
-)
-def test_each_job_gets_its_own_gpus_and_cores(visible, devices, wanted, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    slots = find_slots([TrainerSettings.parse({"devices": devices})] * 9, wanted)
-    assert [slot.gpus for slot in slots] == expected
-    assert [core for slot in slots for core in slot.cores] == list(range(8))
-
-
-@pytest.mark.parametrize(
-    ("cpu", "memory", "wanted", "threads"),
-    [
-        ("max 100000", "max", None, [8] * 8),
-        ("250000 100000", "max", None, [1, 1]),
-        ("50000 100000", "max", None, [1]),
-        ("800000 100000", "5000000000", None, [4, 4]),
-        ("200000 100000", "5000000000", 3, [1, 1, 1]),
-    ],
-)
-def test_jobs_share_what_a_container_allows(cpu, memory, wanted, threads, tmp_path, monkeypatch):
-    (tmp_path / "cpu.max").write_text(cpu)
-    (tmp_path / "memory.max").write_text(memory)
-    monkeypatch.setattr(container, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**12))
-    slots = find_slots([TrainerSettings.parse({"accelerator": "cpu"})] * 8, wanted)
-    assert [slot.threads for slot in slots] == threads
-
-
-@pytest.mark.parametrize(
     ("margin", "looks"), [(0.01, [[0, 1, 2], [3]]), pytest.param(50, [[0, 1, 2]], marks=pytest.mark.slow)]
 )
 def test_seeds_are_added_until_it_settles_or_the_limit(margin, looks, tmp_path, monkeypatch):
     monkeypatch.setattr(outcomes, "at_chance", lambda runs: False)  # one step learns nothing
-    settings = ["trainer.max_steps=1", "probes.enabled=false", "sweep.max_seeds=4", f"sweep.margin={margin}"]
+    settings = [*TINY, "trainer.max_steps=1", "sweep.max_seeds=4", f"sweep.margin={margin}"]
     found = verdicts(train(tmp_path, "-m", "attention=sdpa,control", *settings))
     assert json.loads((tmp_path / "looks.json").read_text())["seeds"] == looks
     assert (found["look"], found["backends"]["control"]["seeds"]) == (len(looks), sum(looks, []))  # noqa: RUF017

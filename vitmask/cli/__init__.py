@@ -1,1 +1,1 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` and mistakes answer at once."""
+"""The command line. Commands import torch only when they need it, so `--help` and typos answer at once."""

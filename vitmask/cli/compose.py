@@ -1,172 +1,238 @@
-"""Run Hydra, and turn its configs and its errors into ours."""
+"""Hydra as vitmask drives it: composing a config, running a job or a sweep, and building a `_target_`."""
 
 import difflib
-import math
+import io
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
-import hydra
+import hydra.utils
+import hydra.version
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
-from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
-from hydra.types import RunMode
+from hydra.core.utils import run_job
+from hydra.errors import (
+    ConfigCompositionException,
+    HydraException,
+    InstantiationException,
+    MissingConfigException,
+)
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vitmask.cli._compat import replace_config_source
-from vitmask.cli.config_files import FileConfigSource
+from vitmask.cli import _compat
+from vitmask.cli.config_source import FileConfigSource
+from vitmask.cli.earlier_runs import literal, with_attention_of_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
-from vitmask.cli.remembered import with_attention_of_weights
-from vitmask.cli.short_form import address_of
-from vitmask.cli.stored import register_stored
-from vitmask.cli.sweep import job_name, run_name
-from vitmask.errors import ConfigError
+from vitmask.errors import ConfigError, VitmaskError
 from vitmask.runs.commands import key_of, quoted
 from vitmask.runs.directory import RunDirectory
-from vitmask.settings import Settings
-from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, unknown_key
+from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, map_strings, unknown_key
+from vitmask.sweeps.jobs import job_name
+from vitmask.targets import importable_address, locate, place_of, short_name
 
+Task = Callable[[DictConfig], object]
 _PLUGINS = {"submitit": "hydra-submitit-launcher", "optuna": "hydra-optuna-sweeper"}
 _MAX_JOBS = 10_000
 
 
-def run_hydra(task: Callable[[DictConfig], object], line: CommandLine) -> None:
-    """Calls `task` once, or through a launcher for each job of a sweep. A sweeper gets what it returns."""
-    register_resolvers()
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints an error in its own way, and exits
-    raised: list[Exception] = []
+class HydraApp:
+    """The config that a command line makes, and the run or the sweep that it stands for.
 
-    def job(config: DictConfig) -> object:
-        try:
-            return task(config)
-        except Exception as error:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
-                raise  # a launcher carries it back, perhaps from another machine
-            raised.append(error)  # past Hydra, which would put a line of its own before it
-            return None
+    It takes the place of `hydra.main`, which composes twice and keeps a sweep's config to itself.
+    """
 
-    name, overrides = _primary_config(line), line.for_hydra()
-    with (
-        _translated_errors(overrides, line.is_sweep),
-        _replaced(["vitmask", *overrides, *line.written_flags()]),
-    ):
-        if line.is_sweep and "hydra/sweeper" not in line.keys:  # others sample from a range
-            _require_few_jobs(overrides)
-        hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
-    if raised:
-        raise raised[0]
+    def __init__(self, line: CommandLine, config_name: str = "train") -> None:
+        _prepare_hydra()
+        self.line, self._name = line, line.options.config_name or config_name
+        search_path = _compat.create_config_search_path(_config_path(line))
+        if folder := line.options.config_dir:
+            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+        self._hydra = _compat.Hydra("vitmask", _compat.ConfigLoaderImpl(search_path))
+        mode = RunMode.MULTIRUN if line.options.multirun or line.swept else RunMode.RUN
+        with _explained(line.overrides, ValueError):
+            self.config = self._hydra.compose_config(self._name, line.overrides, mode)
+        self.is_sweep = line.options.multirun or self.config.hydra.mode == RunMode.MULTIRUN
+        if line.swept and not self.is_sweep:
+            typed = as_typed(str(line.swept[0].input_line))
+            raise ConfigError(
+                f"{typed} lists several values. Add -m to sweep over them, or write a list as [a,b]."
+            )
+
+    @property
+    def launches_here(self) -> bool:
+        """Whether Hydra's own launcher is chosen, which calls each job in this process."""
+        return self.config.hydra.launcher["_target_"].endswith(".BasicLauncher")
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether Hydra's own sweeper is chosen, which needs no job's result to choose the next."""
+        return self.config.hydra.sweeper["_target_"].endswith(".BasicSweeper")
+
+    def value(self, key: str) -> Any:
+        """A resolved value of the config, with sections as dicts. None if there is no such key."""
+        with _explained([]):
+            found = OmegaConf.select(self.config, key, throw_on_missing=True)
+            return _plain(found) if OmegaConf.is_config(found) else found
+
+    def run(self, task: Task) -> None:
+        """Call `task` with the config, between the user's Hydra callbacks."""
+        self.config.hydra.mode = RunMode.RUN
+        with _explained([]):
+            callbacks = _compat.Callbacks(self.config)
+            callbacks.on_run_start(config=self.config, config_name=self._name)
+            context = HydraContext(self._hydra.config_loader, callbacks)
+            ending = run_job(task, self.config, "hydra.run.dir", None, context)
+            callbacks.on_run_end(config=self.config, config_name=self._name, job_return=ending)
+        with redirect_stderr(
+            io.StringIO()
+        ):  # Hydra prints a line of its own before it raises the job's error
+            _ = ending.return_value
+
+    def sweep(self, task: Task, *more_overrides: str) -> None:
+        """Have Hydra's launcher call `task` for each job. Its sweeper gets what that returns."""
+        if self.is_grid and (jobs := self.line.count_jobs()) > _MAX_JOBS:  # Hydra lists them all at the start
+            raise ConfigError(
+                f"This sweep has {jobs:,} jobs, and the limit is {_MAX_JOBS:,}. List fewer values."
+            )
+        _register_name("job_name", self._swept_keys())
+        directory = quoted(
+            literal(self.value("hydra.sweep.dir"))
+        )  # so that every round has the same time in it
+        overrides = [*self.line.overrides, *more_overrides]
+        with _explained(overrides):
+            self._hydra.multirun(
+                self._name, task, [*overrides, f"hydra.sweep.dir={directory}", "hydra.mode=MULTIRUN"]
+            )
+
+    def _swept_keys(self) -> set[str]:
+        listed = self.config.hydra.sweeper.get("params") or {}
+        keys = {*map(key_of, listed), *(key_of(str(override.input_line)) for override in self.line.swept)}
+        backends = self.line.values_of("attention") or str(listed.get("attention")).split(",")
+        names = [short_name(str(backend)) for backend in backends]
+        return keys | ({"attention.fn"} if len(set(names)) < len(names) else set())  # one name in two files
 
 
-def compose(arguments: list[str], name: str = "train") -> dict[str, Any]:
-    """The config that the arguments make, without running anything."""
-    register_resolvers()
-    line = CommandLine.parse(arguments)
-    overrides = line.for_hydra()
+def compose(arguments: list[str], config_name: str = "train") -> dict[str, Any]:
+    """The resolved config that the arguments make, for a command that Hydra does not run."""
+    line = CommandLine(arguments)
     if strays := line.flags.keys() - {"--config-dir"}:
         raise ConfigError(f"This command has no option {strays.pop()}. Add --help to see what it takes.")
-    if folder := line.flags.get("--config-dir"):
-        overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
-    with _translated_errors(overrides), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        return plain(hydra.compose(name, overrides))
+    if line.swept:
+        raise ConfigError(f"This command takes one value for {line.swept[0].key_or_group}. A list is [a,b].")
+    app = HydraApp(line, config_name)
+    return {str(key): app.value(str(key)) for key in app.config if key != "hydra"}
 
 
-def _require_few_jobs(overrides: list[str]) -> None:
-    """Hydra lists every combination before it starts the first."""
-    jobs = 1.0
-    for override in OverridesParser.create().parse_overrides(overrides):
-        values: Any = override.value()
-        if isinstance(values, RangeSweep) and values.step:
-            jobs *= math.ceil(((values.stop or 0) - (values.start or 0)) / values.step)
-        elif isinstance(values, ChoiceSweep):
-            jobs *= len(values.list)
-    if jobs > _MAX_JOBS:
-        raise ConfigError(
-            f"This sweep has {jobs:,.0f} jobs, and the limit is {_MAX_JOBS:,}. List fewer values."
-        )
+def show(line: CommandLine, config_name: str) -> None:
+    """Let Hydra answer one of its flags that run nothing, such as `--cfg job`."""
+    _prepare_hydra()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints an error in its own way, and exits
+    options = Namespace(
+        **vars(line.options) | {"overrides": line.overrides, "config_path": _config_path(line)}
+    )
+    with _explained(line.overrides, ValueError):
+        _compat.hydra_main(options, _compat.get_args_parser(), lambda config: None, None, config_name)
 
 
-def _primary_config(line: CommandLine) -> str:
-    if (parent := line.value_of("from_run")) is None:
-        return "train"
-    if conflicts := line.keys & {"model", "model.name", "model.weights"} | line.flags.keys() & {
-        "--config-name"
-    }:
-        raise ConfigError(
-            f"from_run takes its config, model and weights from that run, so {conflicts.pop()} would be "
-            "ignored. Leave it out, or start a new run with model.weights in place of from_run."
-        )
-    return register_stored(RunDirectory.with_checkpoint(Path(parent.strip("'\"")).expanduser())[0], line)
+def job_config(config: DictConfig) -> dict[str, Any]:
+    """The config that Hydra has handed to a task, resolved, and with the attention of its weights."""
+    with _explained([]):
+        return with_attention_of_weights(_plain(config), HydraConfig.get().overrides.task)
 
 
-def plain(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-
-
-def settings_of(config: DictConfig) -> Settings:
-    with _translated_errors([]):
-        return Settings.parse(with_attention_of_weights(plain(config), HydraConfig.get().overrides.task))
-
-
-def output_dir() -> Path:
-    """Hydra has made it already. A job that never starts should leave nothing, so it is removed if empty."""
+def job_directory() -> Path:
+    """The running task's directory. It is removed if empty, so that a refused job leaves nothing."""
     path = Path(HydraConfig.get().runtime.output_dir)
     path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     RunDirectory(path).remove_if_empty()
     return path
 
 
-def register_resolvers() -> None:
-    """Prepare Hydra for our configs."""
-    replace_config_source(FileConfigSource)
-    OmegaConf.register_new_resolver("run_name", run_name, replace=True)
-    OmegaConf.register_new_resolver("job_name", job_name, replace=True)
+def instantiate(config: Mapping[str, Any], key: str, **arguments: Any) -> Any:
+    """Call the config's `_target_` with its other keys and `arguments`. Errors name its `key`."""
+
+    def importable(name: str, text: str) -> str:
+        if name != "_target_":
+            return text
+        locate(text, f"{key}._target_")
+        return importable_address(text)
+
+    try:
+        return hydra.utils.instantiate(literal(map_strings(config, importable)), _convert_="all", **arguments)
+    except InstantiationException as error:
+        cause = error.__cause__ or error
+        given = ", ".join(name for name in (*config, *arguments) if name != "_target_") or "nothing"
+        raise ConfigError(
+            f"Cannot build {key} from {config['_target_']}{place_of(cause)}: {type(cause).__name__}: "
+            f"{cause}\nIt was given {given}. Fix that code, or the keys under {key}."
+        ) from error
+
+
+def _prepare_hydra() -> None:
+    hydra.version.setbase("1.3")
+    FileConfigSource.install()
+    _register_name("run_name", set())
+    _register_name("job_name", set())
+
+
+def _register_name(resolver: str, swept: Set[str]) -> None:
+    """Make `${resolver:}` a directory's name. A launcher takes the resolvers along to other machines."""
+
+    def name(*, _root_: DictConfig) -> str:
+        overrides = (_root_.hydra if "hydra" in _root_ else HydraConfig.get()).overrides.task
+        config = {
+            "attention": _plain(_root_.attention),
+            "from_run": _root_.get("from_run"),
+            "model": {"weights": _root_.model.get("weights")},
+        }
+        with suppress(VitmaskError):  # the job itself reports it
+            config = with_attention_of_weights(config, overrides)
+        return job_name(config["attention"], _root_.seed, overrides, swept)
+
+    OmegaConf.register_new_resolver(resolver, name, replace=True)
+
+
+def _config_path(line: CommandLine) -> str:
+    return os.path.abspath(line.options.config_path or CONFIGS)
+
+
+def _plain(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
 
 
 @contextmanager
-def _replaced(argv: list[str]) -> Iterator[None]:
-    original, sys.argv = sys.argv, argv
+def _explained(overrides: list[str], *more_kinds: type[Exception]) -> Iterator[None]:
+    """A block in which Hydra's and OmegaConf's errors become ours, with a remedy."""
+    kinds = (HydraException, OmegaConfBaseException, *more_kinds)
     try:
         yield
-    finally:
-        sys.argv = original
+    except kinds as error:
+        raise ConfigError(_explain(error, overrides)) from None
 
 
-@contextmanager
-def _translated_errors(overrides: list[str], sweeping: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise ConfigError(_explain(error, overrides, sweeping)) from None
-
-
-def _explain(error: Exception, overrides: list[str], sweeping: bool) -> str:
+def _explain(error: Exception, overrides: list[str]) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        return _no_such_option(error.missing_cfg_file, list(error.options or []))
-    if override := getattr(error, "override", None):
-        return f"Cannot read {override.lstrip('+')}. Quote a value with unusual characters: key=\"'a b'\"."
+        return _no_such_choice(error.missing_cfg_file, list(error.options or []))
     if isinstance(error, ConfigCompositionException):
         known = {*KNOWN_KEYS, *GROUPS}
         for override in overrides:
             if (key := key_of(override)) not in known and not override.startswith(("+", "~", "hydra")):
                 return unknown_key(key) + ("" if "." in key else f" A group of your own is +{key}=NAME.")
-        for override in OverridesParser.create().parse_overrides(overrides):
-            if override.is_sweep_override() and not sweeping:
-                typed = as_typed(str(override.input_line))
-                return f"{typed} lists several values. Add -m to sweep over them, or write a list as [a,b]."
-    return f"{str(error).splitlines()[0].rstrip('.')}. `vitmask train --help` shows how settings are written."
+    problem = str(error).partition("\n")[0].rstrip(".") or repr(error.__cause__)
+    return f"{problem}. `vitmask train --help` shows how settings are written."
 
 
-def _no_such_option(path: str, options: list[str]) -> str:
-    group, _, option = path.rpartition("/")
-    if group.startswith("hydra/") and (plugin := _PLUGINS.get(option.partition("_")[0])):
-        return f"{group}={option} needs a plugin: pip install {plugin}"
-    options = [name for name in options or GROUPS.get(group, []) if address_of(name) == name]
-    close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(option, options, n=1))
+def _no_such_choice(config_path: str, choices: list[str]) -> str:
+    group, _, choice = config_path.rpartition("/")
+    if group.startswith("hydra/") and (plugin := _PLUGINS.get(choice.partition("_")[0])):
+        return f"{group}={choice} needs a plugin: pip install {plugin}"
+    choices = choices or GROUPS.get(group, [])
+    close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(choice, choices, n=1))
     other = " For any timm model, set model.name." if group == "model" else ""
-    choices = f"The choices are {', '.join(options)}, or one of your own with --config-dir"
-    return f"There is no {group}={option}.{close} {choices}.{other}"
+    offered = f"The choices are {', '.join(choices)}, or one of your own with --config-dir"
+    return f"There is no {group}={choice}.{close} {offered}.{other}"

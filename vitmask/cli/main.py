@@ -1,44 +1,37 @@
-"""The `vitmask` command."""
+"""The `vitmask` command: its subcommands and their options, and how an error is printed."""
 
 import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 
 import vitmask
-from vitmask.cli.importing import import_for_good
+from vitmask.cli import tools, train
 from vitmask.errors import Interrupted
 from vitmask.failures import Failure
 from vitmask.settings.keys import DEFAULTS
 from vitmask.targets import forget_files
 from vitmask.terminal import outliving_the_reader, report
 
-# These take Hydra overrides, and have help texts of their own.
-_OVERRIDE_COMMANDS = {
-    "train": "train a model; with -m, run a sweep and compare its backends",
-    "eval": "score weights on the validation split",
-    "check": "test one attention backend against float64",
+# These parse their own arguments, which are Hydra's, and have help texts of their own.
+_HYDRA_COMMANDS: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
+    "train": (train.train, "train a model; with -m, run a sweep and compare its backends"),
+    "eval": (train.evaluate, "score weights on the validation split"),
+    "check": (tools.check, "test one attention backend against float64"),
 }
 
 
 @outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    """Run a command, and return its exit code."""
+    # Spinning threads make a step three times as slow beside a busy core. OpenMP reads this as torch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that attention.fn=module.name finds a file here, as with python -m
     forget_files()
     try:
-        if arguments and arguments[0] in _OVERRIDE_COMMANDS:
-            return _command(arguments[0]).run(arguments[1:])
-        parser = _parser()
-        known, rest = parser.parse_known_args(arguments)
-        options = vars(known)
-        if rest and "overrides" not in options:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        options.get("overrides", []).extend(rest)  # argparse leaves those that follow an option
-        return _command(options.pop("command")).run(**options)
+        return _run(list(sys.argv[1:] if argv is None else argv)) or 0
     except Interrupted as stop:
         return stop.exit_code
     except KeyboardInterrupt:
@@ -49,33 +42,42 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _command(name: str) -> ModuleType:
-    return import_for_good(f"vitmask.cli.commands.{name}")
+def _run(arguments: list[str]) -> int | None:
+    if arguments and arguments[0] in _HYDRA_COMMANDS:
+        return _HYDRA_COMMANDS[arguments[0]][0](arguments[1:])
+    parser = _parser()
+    known, rest = parser.parse_known_args(arguments)
+    options = vars(known)
+    if rest and "overrides" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.get("overrides", []).extend(rest)  # argparse leaves those that follow an option
+    return options.pop("run")(**options)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="vitmask",
-        description=vitmask.__doc__,
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in _OVERRIDE_COMMANDS.items():
+    parser = argparse.ArgumentParser(prog="vitmask", description=vitmask.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (_, summary) in _HYDRA_COMMANDS.items():
         commands.add_parser(name, help=summary)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    def command(run: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            run.__name__, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        added.set_defaults(run=run)
+        return added
 
-    resume = command("resume", "continue a stopped run from its stored config")
+    resume = command(train.resume, "continue a stopped run from its stored config")
     resume.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as trainer.devices=4")
     resume.add_argument("--config-dir", metavar="DIR", help="where a logger= or callbacks= of your own is")
 
-    export = command("export", "write a run's weights as a folder that plain timm loads")
+    export = command(tools.export, "write a run's weights as a folder that plain timm loads")
     export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
     export.add_argument("target", type=Path, metavar="DST")
     export.add_argument("--ema", action="store_true", help="export the averaged weights")
 
-    compare = command("compare", "give a verdict and a report from runs or sweeps")
+    compare = command(tools.compare, "give a verdict and a report from runs or sweeps")
     compare.add_argument("dirs", type=Path, nargs="+", metavar="DIR")
     compare.add_argument("--baseline", metavar="NAME", help="the backend to compare with (default: sdpa)")
     compare.add_argument(
@@ -87,14 +89,11 @@ def _parser() -> argparse.ArgumentParser:
         help="top-1 points that count as no difference (default: the sweep's, or 0.5)",
     )
     compare.add_argument(
-        "--best-of",
-        metavar="KEY",
-        default=argparse.SUPPRESS,
-        help="judge each backend at its own best value of this key, such as optim.lr",
+        "--best-of", metavar="KEY", help="judge each backend at its best value of this key, such as optim.lr"
     )
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 
-    maps = command("maps", "draw where each layer and head of a run looks")
+    maps = command(tools.maps, "draw where each layer and head of a run looks")
     maps.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
     maps.add_argument(
         "overrides", nargs="*", metavar="IMAGE | KEY=VALUE", help="default: four validation images"
@@ -108,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         help="default: the class token, or the middle patch",
     )
 
-    pack = command("pack", "rewrite a data set as WebDataset tar shards")
+    pack = command(tools.pack, "rewrite a data set as WebDataset tar shards")
     pack.add_argument("source", type=Path, metavar="SRC")
     pack.add_argument("target", type=Path, metavar="DST")
     pack.add_argument("--short-side", type=_positive(int), metavar="N", help="shrink larger images to this")
@@ -120,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         "--max-pixels", type=_positive(int), default=DEFAULTS["data"]["max_pixels"], metavar="N"
     )
 
-    dashboard = command("dashboard", "create the W&B workspace for comparing backends")
+    dashboard = command(tools.dashboard, "create the W&B workspace for comparing backends")
     dashboard.add_argument("--project", help="default: WANDB_PROJECT, or vitmask")
     dashboard.add_argument("--entity", help="default: your own")
     dashboard.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")

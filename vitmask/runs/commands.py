@@ -1,9 +1,10 @@
-"""The overrides of a recorded command as text, which Hydra's grammar must not take apart."""
+"""Writing KEY=VALUE overrides that Hydra's grammar reads back unchanged, to run or to print."""
 
 import json
 import re
 from typing import Any
 
+# Their values are paths or names, whatever characters they hold.
 _TEXT_KEYS = {
     "attention.fn",
     "attention.label",
@@ -23,22 +24,20 @@ _TEXT_KEYS = {
 
 
 def key_of(override: str) -> str:
+    """The key of `key=value`, without Hydra's `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def is_bare_text(override: str) -> bool:
-    """Whether it gives a path or a name, without quotes."""
+    """Whether the override gives a path or a name, without quotes."""
     key, value = key_of(override), override.partition("=")[2]
-    is_file = key == "attention.reference" and ".py:" in value  # a function's own key may hold anything
-    return (
-        (key in _TEXT_KEYS or is_file or key.endswith("._target_"))
-        and value not in ("null", "")
-        and value[0] not in "'\""
-    )
+    is_file = key == "attention.reference" and ".py:" in value
+    is_text = key in _TEXT_KEYS or is_file or key.endswith("._target_")
+    return is_text and value not in ("null", "") and value[0] not in "'\""
 
 
 def quoted(text: str) -> str:
-    """Spaces, accents, commas and brackets are all syntax to Hydra. ${...} stays an interpolation."""
+    """The text as one string for Hydra, whatever commas or accents it holds. `${...}` still works."""
     if text == "null":
         return text
     escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text)

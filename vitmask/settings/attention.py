@@ -5,8 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from vitmask.settings.base import OpenSection
-from vitmask.settings.limits import VARIANT_ARGUMENTS, require_within
+from vitmask.settings.validation import VARIANT_ARGUMENTS, OpenSection, require_within
 from vitmask.targets import absolute_address, short_name
 
 Softmax = Literal["sdpa", "reference", "masked_safe", "control"]
@@ -16,7 +15,7 @@ _MODIFIERS = ("score_mod", "mask_mod")
 
 
 class AttentionSettings(OpenSection):
-    """`sites`, `variant` and `reference` are among its arguments, since a user's function may name them."""
+    """The backend, and in `arguments` its options, with `sites`, `variant` and `reference`."""
 
     section = "attention"
 
@@ -57,20 +56,16 @@ def own_code(attention: Mapping[str, Any]) -> dict[str, str]:
 
 
 def addresses_in(attention: Mapping[str, Any]) -> dict[str, str]:
-    """Those, and the reference's."""
+    """Every address in the section, by key: the backend's own code, and its reference."""
     reference = attention.get("reference")
-    is_address = isinstance(reference, str) and short_name(reference) != reference
-    return own_code(attention) | ({"reference": str(reference)} if is_address else {})
+    return own_code(attention) | ({"reference": str(reference)} if reference else {})
 
 
 def title_options(attention: Mapping[str, Any]) -> dict[str, Any]:
     """The options that set a backend apart in its title. How it is judged does not."""
-    options = {key: value for key, value in attention.items() if key not in AttentionSettings.model_fields}
+    left_out = {*AttentionSettings.model_fields, "variant", "reference"}
+    options = {key: value for key, value in attention.items() if key not in left_out}
     options |= {key: short_name(address) for key, address in own_code(attention).items() if key != "fn"}
-    if isinstance(options.get("variant"), bool):
-        del options["variant"]
-    if "reference" in addresses_in(attention):
-        del options["reference"]
     is_custom = attention.get("name") == "custom"
     return {
         key: value

@@ -16,6 +16,7 @@ DEFAULTS: dict[str, Any] = yaml.safe_load((CONFIGS / "base.yaml").read_bytes())
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -44,6 +45,7 @@ def targets_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differing_keys(*flat_configs: Mapping[str, Any]) -> list[str]:
+    """The keys on which the configs do not all agree."""
     keys = sorted({key for config in flat_configs for key in config})
     return [
         key for key in keys if any(config.get(key) != flat_configs[0].get(key) for config in flat_configs)

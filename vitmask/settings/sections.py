@@ -8,26 +8,27 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from vitmask.settings.attention import AttentionSettings
-from vitmask.settings.base import OpenSection, Section
 from vitmask.settings.keys import CONFIGS, map_strings, unknown_key
-from vitmask.settings.limits import (
+from vitmask.settings.trainer import TrainerSettings
+from vitmask.settings.validation import (
     MAX_PATCHES,
     MAX_WORKERS,
     MODEL_ARGUMENTS,
     OPTIM_ARGUMENTS,
     Classes,
     Epochs,
+    OpenSection,
     PositiveRate,
     PositiveShare,
     PositiveSteps,
     Rate,
+    Section,
     Seed,
     Share,
     Side,
     Steps,
     require_within,
 )
-from vitmask.settings.trainer import TrainerSettings
 from vitmask.targets import absolute_address, short_name
 
 

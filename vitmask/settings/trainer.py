@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
-from vitmask.settings.base import OpenSection
-from vitmask.settings.limits import MAX_DEVICES, MAX_EPOCHS, MAX_STEPS, PositiveSteps, Steps
+from vitmask.settings.validation import MAX_DEVICES, MAX_EPOCHS, MAX_STEPS, OpenSection, PositiveSteps, Steps
 
 _NO_SUCH_STAGE = (
     "vitmask has no test or predict stage. `vitmask eval data.val_split=test` scores a test split"

@@ -1,34 +1,55 @@
-"""Read a user's YAML files for Hydra, as people write them, and say what is wrong with one that is broken."""
+"""Where Hydra finds a config: in a YAML file, or for `attention=path/file.py:NAME` in the choice itself."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
-from vitmask.cli._compat import StockFileSource
+from vitmask.cli._compat import SourcesRegistry, StockFileSource
 from vitmask.errors import ConfigError
 from vitmask.settings.keys import CONFIGS, DEFAULTS
+from vitmask.targets import is_address
 
 _MAX_BYTES, _MAX_VALUES = 1_000_000, 50_000
-_PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*|%.*|---[ \t]*(?:#.*)?)?\n)*")
-_INTERPOLATED = re.compile(r"\$\{(?:[\w.]*\.)?(\w+)\}")
-_PACKAGE = re.compile(r"#\s*@package[ \t]+(\S+)")
+_PACKAGE_LINE = re.compile(r"^\s*#\s*@package[ \t]+(\S+)", re.MULTILINE)
+_INTERPOLATION = re.compile(r"\$\{(?:[\w.]*\.)?(\w+)\}")
 
 
 class FileConfigSource(StockFileSource):
-    """Hydra's source of config files, with checks on those that are not our own."""
+    """Hydra's source of config files, which also serves addresses and checks the user's files.
+
+    It has the name of Hydra's class, because a launcher's job registers that again and refuses another name.
+    """
+
+    @classmethod
+    def install(cls) -> None:
+        """`Plugins.register` would do, if it could replace a scheme."""
+        SourcesRegistry.instance().types[cls.scheme()] = cls
+
+    def is_config(self, config_path: str) -> bool:
+        return _attention_section(config_path) is not None or super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml")
-        if Path(self.path) == CONFIGS or not file.is_file():
+        if (section := _attention_section(config_path)) is not None:
+            config, package = OmegaConf.create(section), None
+        elif Path(self.path) == CONFIGS:
             return super().load_config(config_path)
-        text, config = _read(file)
-        preamble = _PREAMBLE.match(text)
-        stated = _PACKAGE.search(preamble[0]) if preamble else None
-        package = stated[1] if stated else "_global_" if _is_global(config_path, config) else None
+        else:
+            text, config = _read(Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml"))
+            stated = _PACKAGE_LINE.search(text)
+            package = stated[1] if stated else "_global_" if _is_global(config_path, config) else None
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+
+def _attention_section(config_path: str) -> dict[str, Any] | None:
+    """The config that a choice of `attention=` spells out itself. None if it names a file in the group."""
+    group, _, choice = config_path.partition("/")
+    if group == "attention" and is_address(choice) and not choice.endswith(".yaml"):
+        return {"name": "custom", "fn": choice}
+    return None
 
 
 def _is_global(config_path: str, config: DictConfig) -> bool:
@@ -59,13 +80,13 @@ def _read(file: Path) -> tuple[str, DictConfig]:
     except RecursionError:
         raise ConfigError(f"{file} is nested too deeply, or an alias holds itself. Flatten it.") from None
     except yaml.YAMLError as error:
-        raise ConfigError(_explain(file, error)) from None
+        raise ConfigError(f"{file} is not valid YAML. Correct it here:\n{error}") from None
     assert isinstance(config, DictConfig)
     return text, config
 
 
 def _count_values(document: yaml.Node) -> int:
-    """With aliases and interpolations written out. An interpolation is matched by its last name alone."""
+    """Its size with aliases and interpolations written out. An interpolation is matched by its last name."""
     counted: dict[int, int] = {}
     by_name: dict[str, yaml.Node] = {}
 
@@ -78,19 +99,8 @@ def _count_values(document: yaml.Node) -> int:
             elif isinstance(node, yaml.SequenceNode):
                 children = node.value
             else:
-                children = [by_name[name] for name in _INTERPOLATED.findall(node.value) if name in by_name]
+                children = [by_name[name] for name in _INTERPOLATION.findall(node.value) if name in by_name]
             counted[id(node)] += sum(map(count, children))
         return counted[id(node)]
 
     return count(document)
-
-
-def _explain(file: Path, error: yaml.YAMLError) -> str:
-    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return f"{file} is not valid YAML: {str(error).splitlines()[0]}. Correct it."
-    place = f"{file}, line {error.problem_mark.line + 1},"
-    if "'\\t'" in str(error.problem):
-        return f"{place} has a tab, which YAML does not allow there. Use spaces."
-    return (
-        f"{place} is not valid YAML: {', '.join(filter(None, (error.context, error.problem)))}. Correct it."
-    )

@@ -1,1 +1,0 @@
-"""One module for each command, each with a `run` that returns the exit code."""

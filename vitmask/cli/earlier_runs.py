@@ -1,0 +1,147 @@
+"""What a new job takes over from an earlier run: its config, or the attention that its weights learned with.
+
+A run may have been downloaded, so code that it names is never run until the user has named it too.
+"""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.config_store import ConfigStore
+
+from vitmask.cli.overrides import GROUPS, CommandLine
+from vitmask.distributed.cluster import find_launcher
+from vitmask.errors import ConfigError, WeightsError
+from vitmask.runs.commands import key_of, written
+from vitmask.runs.directory import RunDirectory
+from vitmask.settings.attention import addresses_in, backend_title, own_code
+from vitmask.settings.keys import CONFIGS, map_strings, targets_in
+
+_NAME = "stored_run"
+_OUTPUT = "\0"  # stands for the new directory while text is escaped
+# Typing the first key means it, although the stored second one would override it.
+_OVERRIDDEN_BY = {"trainer.max_epochs": "max_steps", "optim.warmup_epochs": "warmup_steps"}
+_KEYS_THAT_CHOOSE = {"attention", "attention.name", "attention.fn", "attention.kernel"}  # the last is sdpa's
+_NOT_FOLLOWED = ("label", "reference", "kernel")  # a name, code, and a pin for another machine
+
+
+def literal(config: Any) -> Any:
+    """A copy with each `${` escaped, so that OmegaConf does not take resolved text for an interpolation."""
+    return map_strings(config, lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def register_stored(
+    run: RunDirectory, line: CommandLine, *, resuming: bool = False, without: Iterable[str] = ()
+) -> str:
+    """Give Hydra the run's config, for the overrides to change as they would train.yaml. Returns its name.
+
+    Choosing a group anew drops what the run had in that section.
+
+    Args:
+        resuming: The run goes on in its own directory. Otherwise this is a new job, in a new one.
+        without: Sections that the job has no use for.
+    """
+    config = literal(run.config_for(run.path.absolute() if resuming else _OUTPUT))
+    config = map_strings(config, lambda _, text: text.replace(_OUTPUT, "${hydra:runtime.output_dir}"))
+    trainer, logger = config["trainer"], config["logger"]
+    if find_launcher():  # it decides the ranks, whatever they were before
+        trainer |= {"devices": None, "num_nodes": None}
+    elif "trainer.devices" in line.keys:
+        trainer["num_nodes"] = None
+    for typed in _OVERRIDDEN_BY.keys() & line.keys:
+        config[typed.partition(".")[0]][_OVERRIDDEN_BY[typed]] = None
+    if not resuming and logger["group"] == run.path.absolute().parent.name:  # the old sweep's
+        logger["group"] = None
+    for group in (*GROUPS.keys() & line.keys, *without):
+        config.pop(group, None)
+    if not resuming:
+        _require_trust(run, config, line)
+    if "logger" not in config or "logger._target_" in line.keys:
+        config["logger"] = {
+            key: logger[key] for key in ("project", "entity", "group") if "logger" in line.keys
+        }
+
+    usual = yaml.safe_load((CONFIGS / "train.yaml").read_bytes())["defaults"]
+    groups = [
+        {group: None} for entry in usual if isinstance(entry, dict) for group in entry if group in GROUPS
+    ]
+    of_hydra = [entry for entry in usual if isinstance(entry, dict) and not entry.keys() & GROUPS]
+    store = ConfigStore.instance()
+    store.store(f"{_NAME}_config", config)
+    # The model comes last, because a data set or an experiment would choose another.
+    model = {key: config["model"][key] for key in ("name", "weights")}
+    defaults = ["base", "run_directories", f"{_NAME}_config", *groups, "_self_", *of_hydra]
+    store.store(_NAME, {"defaults": defaults, "model": model})
+    return _NAME
+
+
+def with_attention_of_weights(config: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """The config with the backend that `model.weights` was trained with, unless the user has chosen one."""
+    attention, weights = config.get("attention", {}), config.get("model", {}).get("weights")
+    is_chosen = attention.get("name") != "sdpa" or _KEYS_THAT_CHOOSE & set(map(key_of, overrides))
+    if is_chosen or config.get("from_run") or not weights:
+        return config
+    if (stored := _attention_of(Path(str(weights)).expanduser())) is None:
+        return config
+    _require_built_in(stored, str(weights))
+    followed = {key: value for key, value in stored.items() if key not in _NOT_FOLLOWED}
+    followed["name"] = "sdpa" if stored["name"] == "control" else stored["name"]
+    typed = {key: value for key, value in attention.items() if value is not None and key != "name"}
+    return config | {"attention": attention | followed | typed}
+
+
+def _attention_of(weights: Path) -> dict[str, Any] | None:
+    """The `attention` section that trained the weights: from their run's record, or else from the file."""
+    is_in_run = weights.is_file() and weights.absolute().parent.name == "checkpoints"
+    run = RunDirectory(weights.absolute().parents[1] if is_in_run else weights)
+    if run.record_file.exists() and (record := run.read())["kind"] != "eval":
+        return record["config"]["attention"]
+    file = weights if weights.is_file() else run.checkpoint
+    if not file.is_file():
+        return None
+    from vitmask.models.checkpoint import trained_attention
+
+    return trained_attention(file)
+
+
+def _require_built_in(attention: Mapping[str, Any], source: str) -> None:
+    """Raise, with the overrides that choose it, if the backend runs code of the user's."""
+    if not own_code(attention):
+        return
+    options = {
+        key: value for key, value in attention.items() if key not in ("name", "fn") and value is not None
+    }
+    overrides = [f"attention={attention.get('fn') or attention['name']}"]
+    overrides += [f"attention.{key}={written(value)}" for key, value in options.items()]
+    raise WeightsError(
+        f"{source} was trained with {backend_title(attention)}, and vitmask never runs code that a "
+        "checkpoint names. To use another backend, choose it with attention=NAME. If you trust that code, "
+        f"add {shlex.join(overrides)}"
+    )
+
+
+def _require_trust(run: RunDirectory, config: dict[str, Any], line: CommandLine) -> None:
+    """Raise if the config names code that the command line does not.
+
+    Targets are spared that if the run still lies where it was trained, or if they are from our own configs.
+    """
+    attention = config.get("attention", {})
+    if any(f"attention.{key}" not in line.keys for key in own_code(attention)):
+        _require_built_in(attention, str(run.path))
+    if run.read()["directory"] == str(run.path.absolute()):
+        return
+    offered = {
+        target
+        for file in CONFIGS.glob("*/*.yaml")
+        for target in re.findall(r"_target_: (\S+)", file.read_text())
+    }
+    named = {f"attention.{key}": address for key, address in addresses_in(attention).items()}
+    named |= {key: value for key, value in targets_in(config).items() if str(value) not in offered}
+    if unnamed := [f"{key}={written(value)}" for key, value in named.items() if key not in line.keys]:
+        raise ConfigError(
+            f"{run.path} was trained elsewhere, and names code to run. If you trust it, add "
+            f"{shlex.join(unnamed)}"
+        )

@@ -1,0 +1,207 @@
+"""The commands that train nothing: `vitmask check`, `compare`, `dashboard`, `export`, `maps` and `pack`."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from vitmask.cli.compose import compose, instantiate
+from vitmask.cli.earlier_runs import register_stored, with_attention_of_weights
+from vitmask.cli.overrides import CommandLine
+from vitmask.distributed.cluster import RankAddress
+from vitmask.errors import ConfigError, DataError, WeightsError
+from vitmask.runs.commands import key_of
+from vitmask.runs.directory import RunDirectory
+from vitmask.settings import Settings, backend_title
+from vitmask.settings.attention import SOFTMAX_BACKENDS
+from vitmask.targets import import_and_freeze
+from vitmask.terminal import console, say, warn
+
+if TYPE_CHECKING:
+    from vitmask.comparison.verdicts import Comparison
+    from vitmask.numerics import CheckReport
+
+_CHECK_HELP = """\
+usage: vitmask check [KEY=VALUE ...]
+
+Test one attention backend against float64. Exits 0 if nothing fails, and 1 otherwise.
+
+  vitmask check attention=reference
+  vitmask check attention=my_file.py:my_attention
+  vitmask check attention=my_file.py:MyVariant attention.reference=my_file.py:plain model=vit_small
+
+  strict=true               count warnings as failures
+  variant=true              it is meant to differ from softmax attention, so compare it with itself
+  attention.reference=...   a plain implementation that defines what is right
+  model=..., input=native   check at that model's shapes, and with the options that it passes
+  trainer.accelerator=cpu   leave the GPU alone"""
+_SWITCHES = ("strict", "variant")
+_KEYS_OF_A_MODEL = ("model", "input", "experiment", "attention.sites")
+_GRADE_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
+
+
+def check(arguments: list[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        say(_CHECK_HELP)
+        return 0
+    arguments = [f"{arg[2:]}=true" if arg[:2] == "--" and arg[2:] in _SWITCHES else arg for arg in arguments]
+    config = compose([f"++{arg.lstrip('+')}" if key_of(arg) in _SWITCHES else arg for arg in arguments])
+    strict, variant = (config.pop(name, False) for name in _SWITCHES)
+    if not isinstance(strict, bool) or not isinstance(variant, bool):
+        raise ConfigError("strict and variant are true or false.")
+    config = with_attention_of_weights(config, arguments)
+    # No data is read, so a recipe's data.root need not be given.
+    settings = Settings.parse(config | {"data": {"image_size": config["data"]["image_size"]}})
+    in_model = any(key_of(argument).startswith(_KEYS_OF_A_MODEL) for argument in arguments)
+    report = _check_backend(settings, variant, strict, in_model)
+    table = Text(report.table(max(console.width, 100)))
+    for grade, colour in _GRADE_COLOURS.items():
+        table.highlight_regex(f"(?m)^  {grade} ", colour)
+    console.print(table, soft_wrap=True)
+    return 0 if report.ok else 1
+
+
+def _check_backend(settings: Settings, variant: bool, strict: bool, in_model: bool) -> "CheckReport":
+    from vitmask import check_attention
+    from vitmask.attention.registry import load_attention
+    from vitmask.distributed.devices import find_hardware
+
+    device = find_hardware(settings.trainer, None).device(RankAddress())
+    attention = load_attention(settings.attention.name, settings.attention.fn, settings.attention.arguments)
+    attention = replace(attention, variant=attention.variant or variant)
+    if not in_model:
+        return check_attention(
+            attention.backend,
+            device=device,
+            variant=attention.variant,
+            strict=strict,
+            reference=attention.reference,
+        )
+    from vitmask.models.build import example_model
+    from vitmask.numerics.checks.in_model import check_in_model
+
+    return check_in_model(attention, *example_model(settings, device, instantiate), strict=strict)
+
+
+def compare(
+    dirs: list[Path],
+    baseline: str | None,
+    out: Path | None,
+    margin: float | None,
+    wandb: bool,
+    best_of: str | None,
+) -> None:
+    comparison = import_and_freeze("vitmask.comparison.verdicts").compare(dirs, baseline, margin, best_of)
+    present(comparison, out or (dirs[0] if len(dirs) == 1 else Path("comparison")), wandb)
+
+
+def present(comparison: "Comparison", folder: Path, wandb: bool | None = None) -> None:
+    """Print a comparison and write its report. Unless `wandb` says, W&B gets it if it has the runs."""
+    from vitmask.comparison.publishing import logger_of, publish
+    from vitmask.comparison.report import write_report
+    from vitmask.comparison.tables import print_verdicts
+
+    print_verdicts(comparison)
+    plots = write_report(comparison, folder)
+    say(f"Report: {folder / 'report.html'}", "bold")
+    if wandb or (wandb is None and logger_of(comparison).get("name") == "wandb"):
+        try:
+            publish(comparison, plots, folder)
+        except Exception as error:
+            warn(f"W&B did not get the comparison ({error}). `vitmask compare --wandb` tries again.")
+
+
+def dashboard(project: str | None, entity: str | None, dry_run: bool) -> None:
+    from vitmask.comparison.dashboard import SECTIONS, build_workspace
+    from vitmask.runs.wandb_access import offline_reason, project_name
+
+    workspace = build_workspace(entity or os.environ.get("WANDB_ENTITY", ""), project_name(project))
+    if dry_run:
+        say(f"{workspace.name}, in the project {workspace.project}, with runs grouped by backend")
+        say("\n".join(f"  {name}  {', '.join(metrics)}" for name, metrics in SECTIONS.items()))
+        return
+    if reason := offline_reason():
+        raise ConfigError(
+            f"A workspace is saved on W&B's server, but W&B is offline because {reason}. "
+            "Run `wandb login` and unset WANDB_MODE, or list the panels with --dry-run."
+        )
+    import wandb
+
+    try:
+        workspace.entity = workspace.entity or wandb.Api().default_entity
+        say(f"Saved: {workspace.save().url}")
+    except Exception as error:
+        raise ConfigError(
+            f"W&B did not save the workspace: {error}. The project must exist, so log a run to it first."
+        ) from error
+
+
+def export(run_dir: Path, target: Path, ema: bool) -> None:
+    run, checkpoint = RunDirectory.with_checkpoint(run_dir.expanduser())
+    _require_softmax_attention(run)
+
+    from vitmask.models.export import export
+    from vitmask.models.weights import read_weights
+
+    export(weights := read_weights(str(checkpoint), use_ema=ema), target := target.expanduser())
+    if weights.preprocessing.get("prepared"):
+        warn("Your Dataset normalised the images by itself, so config.json cannot say how.")
+    say(f"Exported {checkpoint}. timm gives the same logits from it:")
+    say(f"  timm.create_model({f'local-dir:{target}'!r}, pretrained=True)")
+
+
+def _require_softmax_attention(run: RunDirectory) -> None:
+    """Refuse a backend that the probes have not shown to compute what timm's SDPA will."""
+    attention = run.read()["config"]["attention"]
+    if attention["name"] in SOFTMAX_BACKENDS:
+        return
+    sites = [site for row in run.probes.read() for site in row["sites"].values()]
+    if not sites or any("judged_against" in s or (s.get("float32_budget_used") or 2) > 1 for s in sites):
+        raise WeightsError(
+            "timm cannot express this model: it would run softmax attention, and the probes do not show that "
+            f"{backend_title(attention)} computes the same. To use the weights, call vitmask.swap_attention "
+            "on the model and load the checkpoint's `state_dict`."
+        )
+
+
+def maps(run_dir: Path, overrides: list[str], out: Path | None, query: list[int] | None) -> None:
+    run, checkpoint = RunDirectory.with_checkpoint(run_dir)
+    images = [Path(argument) for argument in overrides if "=" not in argument or os.path.isfile(argument)]
+    overrides = [argument for argument in overrides if Path(argument) not in images]
+    for image in images:
+        if not image.is_file():
+            raise DataError(
+                f"There is no image {image}. Name image files, or none for some of the run's own."
+            )
+    unused = ["callbacks", "logger", "checkpoint", "trainer", "augment", *(["data"] if images else [])]
+    line = CommandLine(overrides)
+    config = compose(overrides, register_stored(run, line, without=unused))
+    config["model"] |= {"weights": str(checkpoint), "follow_weights": True, "new_head": False}
+    config["model"]["use_ema"] &= "model.use_ema" in line.keys
+    folder = out or run.path / "maps"
+
+    from vitmask.comparison.maps import write_maps
+    from vitmask.training.job import Job
+    from vitmask.training.maps import measure_maps
+
+    job = Job("eval", Settings.parse(config), folder, ["vitmask", *sys.argv[1:]], instantiate)
+    measured, left_out = measure_maps(job, images, (query[0], query[1]) if query else None)
+    for reason, sites in left_out.items():
+        warn(f"There is no map of {sites}: {reason}.")
+    for file in write_maps(measured, job.settings.attention.title, folder):
+        say(f"Wrote {file}")
+
+
+def pack(
+    source: Path, target: Path, short_side: int | None, shard_size: int, workers: int | None, max_pixels: int
+) -> None:
+    from vitmask.data.shards import pack
+    from vitmask.distributed.resources import usable_cores
+    from vitmask.distributed.signals import StopSignals
+
+    with StopSignals():
+        options = {"shard_size": shard_size, "workers": workers or usable_cores(), "max_pixels": max_pixels}
+        pack(source.expanduser().absolute(), target.expanduser(), short_side=short_side, **options)

@@ -1,0 +1,199 @@
+"""The commands that start jobs: `vitmask train`, `eval` and `resume`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from vitmask.cli.compose import HydraApp, compose, job_config, job_directory, show
+from vitmask.cli.earlier_runs import register_stored
+from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
+from vitmask.cli.tools import present
+from vitmask.distributed.cluster import refuse_sweep_under_launcher
+from vitmask.errors import ConfigError, RunError, VitmaskError
+from vitmask.runs.commands import key_of
+from vitmask.runs.directory import RunDirectory
+from vitmask.runs.resuming import require_resumable
+from vitmask.settings import Settings, SweepSettings
+from vitmask.sweeps.jobs import Job
+from vitmask.sweeps.running import JobQueue
+from vitmask.targets import import_and_freeze
+from vitmask.terminal import say, warn
+
+_CHOICES = "\n".join(f"  {group + '=':<12}{', '.join(options)}" for group, options in GROUPS.items())
+_TRAIN_HELP = f"""\
+usage: vitmask train [-m] [KEY=VALUE ...]
+
+Train a ViT. With -m, sweep over comma-separated values and then compare the backends.
+
+  vitmask train attention=reference
+  vitmask train attention=my_file.py:my_attention
+  vitmask train data=imagenet data.root=PATH experiment=vit_s16 trainer.devices=8
+  vitmask train -m attention=sdpa,masked_safe seed=0,1,2 sweep.parallel=auto
+  vitmask train -m attention=sdpa,gated seed=0,1,2 sweep.max_seeds=24
+  vitmask train logger=[wandb,tensorboard] callbacks.mine._target_=my_file.py:MyCallback
+  vitmask train from_run=outputs/RUN trainer.max_epochs=12
+
+choices:
+{_CHOICES}
+
+common keys:
+  seed  data.root  data.batch_size  model.name  model.weights  optim.lr  hydra.run.dir
+  trainer.devices  trainer.precision  trainer.max_steps  trainer.fast_dev_run
+  model._target_  data._target_  checkpoint.every_n_steps
+
+--config-dir DIR adds your own choices, such as DIR/experiment/mine.yaml.
+--cfg job prints every key with its value, and --hydra-help lists Hydra's own flags.
+The same command with the same hydra.run.dir or hydra.sweep.dir goes on from where it stopped."""
+_EVAL_HELP = """\
+usage: vitmask eval model.weights=WEIGHTS [KEY=VALUE ...]
+
+Score weights on the validation split, and write predictions.csv. It takes the keys of `vitmask train`.
+
+  vitmask eval model.weights=outputs/RUN attention=masked_safe
+  vitmask eval data=imagenet data.root=PATH model.weights=google/vit-base-patch16-224
+
+WEIGHTS is a run directory, a checkpoint, a weights file, or a Hub id of timm or of a Hugging Face ViT.
+The architecture, the attention and the preprocessing follow the weights, unless you choose others."""
+_FLAGS_THAT_SHOW = {"--cfg", "--resolve", "--info", "--hydra-help", "--shell-completion"}
+_SWEEP_KEYS = {"sweep.parallel", "sweep.max_seeds"}
+
+
+def train(arguments: list[str]) -> None:
+    line = CommandLine(arguments)
+    if (app := _app_to_run(line, _TRAIN_HELP)) is None:
+        return
+    if app.is_sweep:
+        _sweep(app)
+    elif strays := line.keys & _SWEEP_KEYS:
+        raise ConfigError(f"{strays.pop()} would do nothing for a single run. Add -m, or leave it out.")
+    else:
+        app.run(partial(_single_job, "train", line))
+
+
+def evaluate(arguments: list[str]) -> None:
+    line = CommandLine(arguments)
+    if "from_run" in line.keys:
+        raise ConfigError(
+            "from_run is for `vitmask train`. To score a run, set model.weights to its directory."
+        )
+    if app := _app_to_run(line, _EVAL_HELP):
+        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line, isolate=app.is_sweep))
+
+
+def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
+    if (run_dir / "multirun.yaml").exists():
+        raise RunError(f"{run_dir} is a sweep. Run its command again with hydra.sweep.dir={run_dir}.")
+    require_resumable(run := RunDirectory(run_dir))
+    arguments = [*overrides, *([f"--config-dir={config_dir}"] if config_dir else [])]
+    line = CommandLine(arguments)
+    for group in line.keys & GROUPS.keys() - {"logger", "callbacks"}:
+        raise ConfigError(
+            f"Another {group} makes it another run. Start that with `vitmask train from_run={run_dir}`."
+        )
+    settings = Settings.parse(compose(arguments, register_stored(run, line, resuming=True)))
+    record = run.read()
+    sys.path.append(record["cwd"])  # where a target such as module.name was found
+    _launch("train", settings, run_dir, record["command"])
+
+
+def _app_to_run(line: CommandLine, help_text: str) -> HydraApp | None:
+    """The composed command. None if it only asked to be shown something, which is then done."""
+    if line.options.help:
+        say(help_text)
+    elif line.options.experimental_rerun:
+        raise ConfigError("A run keeps no pickled config to rerun. Use `vitmask resume RUN_DIR`.")
+    elif line.flags.keys() & _FLAGS_THAT_SHOW:
+        show(line, _primary_config(line))
+    else:
+        return HydraApp(line, _primary_config(line))
+    return None
+
+
+def _primary_config(line: CommandLine) -> str:
+    """The name of the config that the overrides change: train.yaml, or what `from_run` stored."""
+    if not any(parents := line.values_of("from_run")):
+        return "train"
+    if len(parents) > 1:
+        raise ConfigError("from_run takes one run. Start a sweep for each, and then run `vitmask compare`.")
+    if conflicts := {*line.keys, *line.flags} & {"model", "model.name", "model.weights", "--config-name"}:
+        raise ConfigError(
+            f"from_run takes its config, model and weights from that run, so {conflicts.pop()} would be "
+            "ignored. Leave it out, or start a new run with model.weights in place of from_run."
+        )
+    return register_stored(RunDirectory.with_checkpoint(Path(parents[0]).expanduser())[0], line)
+
+
+def _single_job(
+    kind: Literal["train", "eval"], line: CommandLine, config: DictConfig, isolate: bool = False
+) -> None:
+    path, settings = job_directory(), Settings.parse(job_config(config))
+    if kind == "eval" and settings.model.weights is None:
+        raise ConfigError(
+            "There is nothing to score. Set model.weights to a run directory, a file or a Hub id."
+        )
+    typed = _job_arguments(line) if isolate else [*line.typed, *line.config_flags]
+    _launch(kind, settings, path, ["vitmask", kind, *typed], isolate=isolate)
+
+
+def _sweep(app: HydraApp) -> None:
+    """Run the jobs that were typed, add seeds until the outcomes settle, and give the comparison."""
+    refuse_sweep_under_launcher()
+    directory, settings = Path(app.value("hydra.sweep.dir")), SweepSettings.parse(app.value("sweep") or {})
+    is_queued = app.launches_here and app.is_grid
+    if settings.parallel != 1 and not is_queued:
+        warn("sweep.parallel did nothing: with this launcher or sweeper, Hydra decides what runs when.")
+    if settings.max_seeds and not app.is_grid:
+        warn("sweep.max_seeds did nothing: this sweeper chooses its own jobs.")
+    queue, line = JobQueue(directory, settings.parallel), app.line
+
+    def task(config: DictConfig) -> float | None:
+        command = ["vitmask", "train", *_job_arguments(line)]
+        train_alone = partial(_launch, "train", command=command, isolate=True)
+        job = Job(HydraConfig.get().job.num + 1, job_directory(), job_config(config), train_alone)
+        return queue.submit(job) if is_queued else job.run()
+
+    def run_round(*overrides: str) -> None:
+        try:
+            app.sweep(task, *overrides)
+        except ConfigError:
+            _remove_if_no_job_ran(directory)
+            raise
+        except Exception as error:  # Hydra runs the other jobs, and then raises the first one's error
+            queue.failures.append(str(error).partition("\n")[0])
+        queue.run_waiting()
+
+    run_round()
+    comparison = import_and_freeze("vitmask.sweeps.settling").settle(
+        directory,
+        settings.max_seeds if app.is_grid else None,
+        lambda seeds: run_round(f"seed={','.join(map(str, seeds))}"),
+    )
+    if comparison is not None:
+        present(comparison, directory)
+    if (best := directory / "optimization_results.yaml").exists():  # from Hydra's Optuna sweeper
+        say(f"\nThe sweeper's result, from {best}:\n{best.read_text().rstrip()}")
+    if queue.failures:
+        raise VitmaskError(f"Not every job of the sweep finished. The first to fail: {queue.failures[0]}")
+
+
+def _job_arguments(line: CommandLine) -> list[str]:
+    """The arguments that run the sweep's current job on its own."""
+    overrides = [
+        as_typed(part) for part in HydraConfig.get().overrides.task if key_of(part) not in _SWEEP_KEYS
+    ]
+    search_path = [part for part in line.typed if key_of(part) == "hydra.searchpath"]
+    return [*overrides, *line.config_flags, *search_path]
+
+
+def _remove_if_no_job_ran(directory: Path) -> None:
+    if [path.name for path in directory.glob("*")] == ["multirun.yaml"]:
+        (directory / "multirun.yaml").unlink()
+        directory.rmdir()
+
+
+def _launch(kind: str, settings: Settings, path: Path, command: list[str], isolate: bool = False) -> None:
+    import_and_freeze("vitmask.cli.launch").launch(kind, settings, path, command, isolate=isolate)
