@@ -38,22 +38,6 @@ def _seed_and_gpu(request):
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _one_composition_for_each_command():
-    """Hydra composes a config twice, once only to read hydra.mode. That takes a quarter of a small run."""
-    try:
-        from hydra._internal.hydra import Hydra
-    except ImportError:  # the GPU tests need only torch and pytest
-        return
-    get_mode = Hydra.get_mode
-
-    def only_where_it_can_be_set(self, config_name, overrides, **options):
-        is_set = any(override.startswith(("experiment=", "hydra.mode=")) for override in overrides)
-        return get_mode(self, config_name, overrides, **options) if is_set else None
-
-    Hydra.get_mode = only_where_it_can_be_set
-
-
 def pytest_collection_finish():
     import torch
 

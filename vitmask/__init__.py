@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vitmask.attention import Context, Site, masked_softmax, swap_attention
-    from vitmask.numerics import check_attention, gradient_report
-    from vitmask.numerics.diff import diff_models
-    from vitmask.watching import watch
+    from vitmask.numerics.checks.suite import check_attention
+    from vitmask.numerics.diff.compare import diff_models
+    from vitmask.numerics.gradients import gradient_report
+    from vitmask.recording.watch import watch
 
 __all__ = [
     "Context",
@@ -23,12 +24,12 @@ __all__ = [
 _HOMES = {
     "Context": "vitmask.attention",
     "Site": "vitmask.attention",
-    "check_attention": "vitmask.numerics",
-    "diff_models": "vitmask.numerics.diff",
-    "gradient_report": "vitmask.numerics",
+    "check_attention": "vitmask.numerics.checks.suite",
+    "diff_models": "vitmask.numerics.diff.compare",
+    "gradient_report": "vitmask.numerics.gradients",
     "masked_softmax": "vitmask.attention",
     "swap_attention": "vitmask.attention",
-    "watch": "vitmask.watching",
+    "watch": "vitmask.recording.watch",
 }
 
 

@@ -42,20 +42,28 @@ class Failure:
                 f"The device ran out of memory{where}. Raise trainer.accumulate_grad_batches, which keeps "
                 f"the batch size, or set model.grad_checkpointing=true.\n{error}"
             )
-        if isinstance(error, RuntimeError) and (death := _DEAD_WORKER.match(str(error))):
-            return cls(
-                f"A loader worker{where} {death[1].replace('is killed', 'was killed')}. If nobody killed it, "
-                "the machine or its /dev/shm may have run out of memory: lower data.workers. "
-                "`vitmask resume` goes on from the last checkpoint."
-            )
         frames = traceback.extract_tb(error.__traceback__)
+        if death := _death_of_worker(error, frames):
+            return cls(
+                f"A loader worker{where} {death}. If nobody killed it, the machine or its /dev/shm may have "
+                "run out of memory: lower data.workers. `vitmask resume` goes on from the last checkpoint."
+            )
         shown = [frame for frame in frames[:-1] if not any(part in frame.filename for part in _PLUMBING)]
         lines = ["Traceback (most recent call last):\n", *traceback.format_list([*shown, *frames[-1:]][-12:])]
         return cls(f"{type(error).__name__}{where}: {error}", "".join(lines))
 
 
+def _death_of_worker(error: BaseException, frames: traceback.StackSummary) -> str | None:
+    """How a loader worker ended, if that is what torch's error means."""
+    if isinstance(error, RuntimeError) and (death := _DEAD_WORKER.match(str(error))):
+        return death[1].replace("is killed", "was killed")
+    in_handover = any(frame.filename.endswith("torch/multiprocessing/reductions.py") for frame in frames)
+    is_gone = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return "was killed while it handed over a batch" if in_handover and is_gone else None
+
+
 class FailedElsewhere(VitmaskError):
-    """Carries a failure that has already been described, perhaps in another process."""
+    """A failure that has already been described, perhaps in another process."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)

@@ -122,10 +122,6 @@ class Adapter:
         """The call with any `CausalBias` spelled out, in arguments that this backend takes."""
         return call.with_plain_mask(allow_is_causal=self.takes_any or "is_causal" in self.named)
 
-    def for_call(self, call: Call) -> "Adapter":
-        """The adapter that serves this call. One that supplies its own sites has several."""
-        return self
-
     def in_context(self, context: Context | None) -> "Adapter":
         """The same backend, which remembers a context, so that a call can be made again later."""
         twin = copy.copy(self)
