@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from datetime import timedelta
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 from tests.commands import srun_tasks, train, wait_until
 from vitmask.distributed import ranks
 from vitmask.distributed.cluster import RankAddress, find_launcher, refuse_sweep_under_launcher
+from vitmask.distributed.devices import Hardware
 from vitmask.errors import ConfigError
 
 STEP = {"SLURM_STEP_NUM_TASKS": 16, "SLURM_STEP_NUM_NODES": 2}
@@ -70,6 +72,11 @@ def test_a_rank_that_never_starts_is_named(rank, awaited, environment, monkeypat
     printed = capfd.readouterr().err
     assert printed.count(f"Still waiting for {awaited} to start") == 1
     assert f"Gave up waiting for {awaited} after" in printed
+
+
+def test_the_store_waits_three_hours_for_a_rank_to_get_ready(tmp_path):
+    store = ranks._rendezvous(RankAddress(store=tmp_path / "store"), Hardware((), 1, 1, "32"))
+    assert store.underlying_store.timeout == timedelta(hours=3)
 
 
 def test_a_port_in_use_is_explained(environment, tmp_path, capfd):

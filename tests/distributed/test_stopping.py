@@ -29,7 +29,13 @@ def write_to(descriptor):
 
 def test_a_closed_terminal_saves_the_run(tmp_path):
     window, line = pty.openpty()
-    with Background(train_command(tmp_path, *ENDLESS), lambda: (os.close(window), write_to(line))) as job:
+
+    def in_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+        os.close(window)
+        write_to(line)
+
+    with Background(train_command(tmp_path, *ENDLESS), in_the_terminal) as job:
         job.wait_for_step(tmp_path, 2)
         os.close(window)
         job.signal_group(signal.SIGHUP)
