@@ -9,8 +9,7 @@ from typing import Literal
 
 import torch
 
-from vitmask.cli.importing import import_for_good
-from vitmask.cli.instantiate import instantiate
+from vitmask.cli.compose import instantiate
 from vitmask.distributed.cluster import RankAddress, find_launcher
 from vitmask.distributed.devices import Hardware, find_hardware, require_even_split
 from vitmask.distributed.processes import run_ranks
@@ -20,6 +19,7 @@ from vitmask.errors import Interrupted, RunError
 from vitmask.failures import FailedElsewhere
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import Settings
+from vitmask.targets import import_and_freeze
 from vitmask.training.job import Job
 
 
@@ -95,8 +95,8 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
 def _import_task(job: Job) -> Callable[[Job, Ranks, StopSignals], None]:
     """The function that each rank runs. Importing it loads Lightning, so mistakes are refused before."""
     if job.kind == "train":
-        return import_for_good("vitmask.training.train").train
-    return import_for_good("vitmask.training.evaluate").evaluate
+        return import_and_freeze("vitmask.training.train").train
+    return import_and_freeze("vitmask.training.evaluate").evaluate
 
 
 def _last_written(run: RunDirectory) -> int | None:
