@@ -111,3 +111,7 @@ def test_it_changes_with_all_that_the_code_reaches(old, new, fingerprint_after):
 )
 def test_and_with_nothing_else(old, new, fingerprint_after):
     assert fingerprint_after(old, new) == fingerprint_after()
+
+
+def test_it_is_the_one_that_stored_runs_have(fingerprint_after):
+    assert fingerprint_after() == "beb4f7b46a5bfbe3"

@@ -1,10 +1,12 @@
-"""A program written against the release. It uses all that its docs and `__init__` files offered.
+"""A program written against the docs of the releases. It uses only names, keys and files that they show.
 
-Run it in an empty folder. It passes with the release itself, and must pass with every later one.
+Run it in an empty folder. It passes with the latest release, and must pass with every later one.
 """
 
 import csv
 import functools
+import importlib
+import inspect
 import json
 from pathlib import Path
 
@@ -12,14 +14,56 @@ import timm
 import torch
 import torch.nn.functional as F
 
-import vitmask
 from vitmask import check_attention, gradient_report, masked_softmax, swap_attention
-from vitmask.attention import Backend, attention_sites, masked_safe, reference, sdpa
-from vitmask.cli.main import main
-from vitmask.errors import AttentionError, VitmaskError
-from vitmask.numerics import CheckReport, Finding, Grade, GradientReport
+from vitmask.attention import attention_sites, reference, sdpa
+from vitmask.cli.main import main  # the `vitmask` command, without a process for each call
+from vitmask.numerics import Grade
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).resolve().with_name("fixtures") / "fee0a9f"
+SDPA = "query key value attn_mask dropout_p is_causal scale enable_gqa"
+# Each name of docs/api.md, with the arguments that it shows.
+NAMES = {
+    "vitmask": {
+        "swap_attention": "model fn sites variant reference grid prefix_tokens",
+        "check_attention": "fn device variant strict reference site",
+        "masked_softmax": "scores mask dim",
+        "gradient_report": "model",
+        "diff_models": "stock mine images init",
+        "watch": "model directory name seed config probe_every stop_on_nan resume",
+        **dict.fromkeys(["Site", "Context"], ""),
+    },
+    "vitmask.attention": {
+        "sdpa": f"{SDPA} kernel",
+        "reference": f"{SDPA} upcast",
+        "masked_safe": SDPA,
+        "flex": "query key value score_mod mask_mod",
+        "attention_scores": "query key scale",
+        "mask_as_bias": "attn_mask",
+        "attention_sites": "model",
+        **dict.fromkeys(["Backend", "Site", "Context"], ""),
+    },
+    "vitmask.attention.variants": dict.fromkeys(
+        ["Differential", "Gated", "Sinks", "RelativeBias", "Window", "Sigmoid", "Softcap", "Linear"], ""
+    ),
+    "vitmask.numerics": dict.fromkeys(["CheckReport", "Finding", "Grade", "GradientReport"], ""),
+    "vitmask.training": {
+        "ViTClassifier": "model label_smoothing seed compile mask_queries",
+        "ImageDataModule": "source image_size batch_size augment seed",
+        "Watch": "directory accuracy",
+    },
+    "vitmask.errors": dict.fromkeys(
+        [
+            "VitmaskError",
+            "ConfigError",
+            "AttentionError",
+            "DataError",
+            "WeightsError",
+            "RunError",
+            "NonFiniteError",
+        ],
+        "",
+    ),
+}
 EVERY_KEY = f"""
     seed=1 attention=custom attention.fn={FIXTURES}/my_attention.py:tempered attention.label=mine
     attention.temperature=0.5 model=vit_micro model.name=vit_micro model.depth=1 model.follow_weights=false
@@ -48,14 +92,16 @@ CHOICES = {
 
 
 def library():
-    assert {"check_attention", "gradient_report", "masked_softmax", "swap_attention"} <= set(vitmask.__all__)
+    for module, names in NAMES.items():
+        for name, arguments in names.items():
+            found = getattr(importlib.import_module(module), name)
+            assert not arguments or set(arguments.split()) <= set(inspect.signature(found).parameters), name
+
     query, key, value = torch.randn(3, 2, 2, 5, 8)
     mask = torch.ones(5, 5, dtype=torch.bool).tril()
     options = {"attn_mask": mask, "dropout_p": 0.0, "is_causal": False, "scale": 0.3, "enable_gqa": False}
     expected = F.scaled_dot_product_attention(query, key, value, **options)
-    backends: list[Backend] = [sdpa, reference, masked_safe]
-    backends += [functools.partial(sdpa, kernel="math"), functools.partial(reference, upcast=True)]
-    for backend in backends:
+    for backend in (functools.partial(sdpa, kernel="math"), functools.partial(reference, upcast=True)):
         torch.testing.assert_close(backend(query=query, key=key, value=value, **options), expected)
     torch.testing.assert_close(
         masked_softmax(scores=query @ key.mT * 0.3, mask=mask, dim=-1) @ value, expected
@@ -65,34 +111,18 @@ def library():
     assert attention_sites(swap_attention(model=model, fn=reference, sites=["blocks.1.attn"])) == [
         "blocks.1.attn"
     ]
-    assert attention_sites(model=swap_attention(model, masked_safe)) == ["blocks.0.attn", "blocks.1.attn"]
+    assert attention_sites(model=swap_attention(model, sdpa)) == ["blocks.0.attn", "blocks.1.attn"]
     model(torch.randn(2, 3, 32, 32)).square().mean().backward()
     gradients = gradient_report(model=model)
-    assert isinstance(gradients, GradientReport)
     assert (gradients.ok, gradients.missing, gradients.zero, gradients.non_finite) == (True, [], [], [])
-    assert str(len(gradients.healthy)) in str(gradients)
-    try:
-        swap_attention(torch.nn.Linear(1, 1), sdpa)
-    except AttentionError as error:
-        refusal = error
-    assert isinstance(refusal, VitmaskError)
-
-    report = check_attention(fn=reference, device="cpu", variant=True, strict=False)
-    assert isinstance(report, CheckReport)
-    assert (report.ok, bool(report), report.strict) == (True, True, False)
-    assert (report.backend, report.device) == ("reference", "cpu")
-    assert isinstance(finding := report["fully masked rows"], Finding)
-    assert finding in report.findings
-    assert finding in report.graded(Grade.WARN)
-    assert finding.name in report.table(width=100)
-    assert {"pass", "warn", "fail", "not supported", "skipped"} <= set(Grade)
+    assert len(gradients.healthy) == len(list(model.parameters()))
 
 
 def run(command):
     assert main(command.split()) == 0, command
 
 
-def commands():
+def training():
     run(f"pack {FIXTURES}/pack pack --short-side 24 --shard-size 10 --workers 1 --max-pixels 100000")
     assert json.loads(Path("pack/vitmask-pack.json").read_text())["format"] >= 1
     run(f"train {EVERY_KEY} hydra.run.dir=run")
@@ -113,11 +143,14 @@ def commands():
         assert all(f'"{key}"' in Path(f"run/{file}.jsonl").read_text() for key in keys.split())
 
     data = "data=imagenet data.root=pack input=native"
-    run(f"eval model.weights=run model.use_ema=true {data} attention=masked_safe hydra.run.dir=scored")
+    run(f"eval model.weights=run model.use_ema=true {data} attention=sdpa hydra.run.dir=scored")
     with Path("scored/predictions.csv").open() as file:
         assert next(csv.reader(file)) == ["file", "label", "prediction", "confidence"]
 
-    small = f"{data} model=vit_micro model.depth=1 data.batch_size=4 trainer.max_steps=2 logger=none"
+
+def commands():
+    small = f"data=imagenet data.root={FIXTURES}/pack input=native model=vit_micro model.depth=1"
+    small += " data.batch_size=4 trainer.max_steps=2 logger=none"
     run(f"train -m attention=sdpa,control {small} hydra.sweep.dir=sweep")
     run("compare sweep --baseline control --margin 1 --out verdict")
     verdict = json.loads(Path("verdict/comparison.json").read_text())
@@ -126,6 +159,12 @@ def commands():
     keys += " top1 val_loss largest_loss_gap images_per_second peak_memory_mb"
     assert set(keys.split()) <= set(verdict["backends"]["sdpa"])
 
+    report = check_attention(fn=reference, device="cpu", variant=True, strict=False)
+    assert (report.ok, report.strict) == (True, False)
+    assert (finding := report["fully masked rows"]) in report.findings
+    assert finding in report.graded(Grade.WARN)
+    assert finding.detail
+    assert finding.name in report.table(width=100)
     run("check attention=sdpa attention.kernel=math variant=true strict=false trainer.accelerator=cpu")
     run("dashboard --project p --entity e --dry-run")
     for group, options in CHOICES.items():
@@ -135,4 +174,5 @@ def commands():
 
 if __name__ == "__main__":
     library()
+    training()
     commands()

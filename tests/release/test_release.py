@@ -1,7 +1,6 @@
-"""What the release wrote, and what was written against it, still works. make_fixtures.py made the files."""
+"""What each release wrote, and what was written against it, still works. make_fixtures.py made the files."""
 
 import json
-import runpy
 import shutil
 
 import pytest
@@ -9,71 +8,186 @@ import timm
 import torch
 
 from tests.commands import checkpoint, record, rows
-from tests.release.make_fixtures import FIXTURES, HERE, PLACEHOLDER
+from tests.release import public_surface
+from tests.release.make_fixtures import FIXTURES, PLACEHOLDER, RELEASES, TINY, watched_loop
 from vitmask.cli.main import main
+from vitmask.comparison.report import as_json
+from vitmask.comparison.verdicts import compare
+
+ON_CPU = "trainer.accelerator=cpu"
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
-    """A copy to work in, as if the release had written it there."""
-    folder = shutil.copytree(FIXTURES, tmp_path / "files")
+def files(release, tmp_path, monkeypatch):
+    """The working directory: a copy of a release's files, as if it had written them there."""
+    folder = shutil.copytree(FIXTURES / release, tmp_path / "files")
     for file in folder.rglob("run.json"):
         file.write_text(file.read_text().replace(PLACEHOLDER, str(folder)))
     monkeypatch.chdir(folder)
     return folder
 
 
-@pytest.mark.parametrize("name", ["stopped", "custom"])
-@pytest.mark.parametrize("by_its_command", [False, True])
-def test_a_stopped_run_goes_on(name, by_its_command, files):
-    before = record(files / name)
-    command = before["command"][1:] if by_its_command else ["resume", name]
-    assert main([*command, "trainer.accelerator=cpu"]) == 0
-    assert [row["step"] for row in rows(files / name, "train/loss")] == list(range(1, 61))
-    assert record(files / name)["format"] == 2
-    assert all(
-        "dtype" in site for row in rows(files / name, file="probes.jsonl") for site in row["sites"].values()
+def backends(*folders):
+    return as_json(compare(list(folders)))["backends"]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def command_of(run, *overrides):
+    """The command that made a run, with other values for some keys."""
+    keys = {override.partition("=")[0] for override in overrides}
+    return [*(part for part in record(run)["command"][1:] if part.partition("=")[0] not in keys), *overrides]
+
+
+@each_release
+def test_runs_compare_as_they_did_and_reading_changes_no_file(files):
+    before = contents(files)
+    now = backends(files / "sweep")
+    for name, then in json.loads((files / "sweep" / "comparison.json").read_text())["backends"].items():
+        for key in then.keys() - {"summary", "runs", "decided_by", "top1_difference", "val_loss_difference"}:
+            assert now[name][key] == then[key]
+        assert now[name]["decided_by"] == {"judged_against": "softmax"} | then["decided_by"]
+        for key in ("top1_difference", "val_loss_difference"):
+            assert now[name][key]["mean"] == then[key]["mean"] if then[key] else now[name][key] is None
+    assert "detached" not in now or "A path is detached" in now["detached"]["summary"]
+    assert backends(files / "diverged")["reference"]["summary"].endswith(
+        "step 1, in blocks.0.attn: use attention=masked_safe, which gives zeros there, or "
+        "vitmask.masked_softmax in your code."
     )
-    assert (record(files / name)["status"], record(files / name)["id"]) == ("finished", before["id"])
+    found = as_json(compare([files / "custom", files / "eval"]))
+    assert found["backends"]["tempered+temperature=0.5"]["answer"] == "bug"
+    assert {run["kind"] for run in found["left_out"]} == {"unfinished", "evaluation"}
+    assert contents(files) == before
 
 
-def test_an_edit_to_the_function_of_a_stopped_run_is_still_refused(files, capfd):
-    source = files / "my_attention.py"
+@pytest.mark.parametrize(
+    ("release", "name", "how"),
+    [
+        ("fee0a9f", "stopped", "resume"),
+        ("fee0a9f", "custom", "its command"),
+        ("d6fe91a", "stopped", "its command"),
+        ("d6fe91a", "custom", "resume"),
+        slow("fee0a9f", "stopped", "its command"),
+        slow("fee0a9f", "custom", "resume"),
+        slow("d6fe91a", "stopped", "resume"),
+        slow("d6fe91a", "custom", "its command"),
+    ],
+)
+def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, files):
+    before, logged, answers = record(run := files / name), rows(run), backends(run)
+    faster = [ON_CPU, "trainer.val_check_interval=60", "trainer.accumulate_grad_batches=1"]
+    assert main(["resume", name, *faster] if how == "resume" else command_of(run, *faster)) == 0
+    assert [record(run)[key] for key in ("format", "status", "id")] == [2, "finished", before["id"]]
+    assert rows(run)[: len(logged)] == logged
+    assert [row["step"] for row in rows(run, "train/loss")] == list(range(1, 61))
+    assert {int(state["step"]) for state in checkpoint(run)["optimizer"]["state"].values()} == {60}
+    first, *_, last = (row["sites"]["blocks.0.attn"] for row in rows(run, file="probes.jsonl"))
+    assert first.keys() == last.keys()
+    assert [(backend, found["answer"]) for backend, found in backends(run).items()] == [
+        (backend, found["answer"]) for backend, found in answers.items()
+    ]
+    if (release, name) == ("d6fe91a", "stopped"):
+        assert [row["counted"] for row in rows(run, "counted")] == list(range(1, 61))
+
+
+@each_release
+def test_an_edit_to_the_function_of_a_stopped_run_is_refused(files, capfd):
+    source, before = files / "my_attention.py", contents(files / "custom")
     source.write_text(source.read_text().replace("-0.5", "-0.25"))
     assert main(["resume", "custom"]) == 1
     assert "the code of" in capfd.readouterr().err
+    assert contents(files / "custom") == before
 
 
-def test_a_sweep_compares_as_it_did_and_takes_more_seeds(files):
-    def verdicts():
-        return json.loads((files / "sweep" / "comparison.json").read_text())["backends"]
+@each_release
+def test_a_run_whose_function_took_variant_compares_and_never_resumes_as_another(files, capfd):
+    before = contents(run := files / "captured")
+    assert backends(run)["flavoured+own_variant"]["answer"] == "bug"
+    for command in (["resume", "captured"], command_of(run, ON_CPU)):
+        assert main(command) == 1
+        assert "Rename the argument to own_variant" in capfd.readouterr().err
+    assert contents(run) == before
 
-    before = verdicts()
-    assert main(["compare", "sweep"]) == 0
-    for name, then in before.items():
-        for key in ("numerics", "outcome", "seeds", "top1", "val_loss", "largest_loss_gap"):
-            assert verdicts()[name][key] == then[key]
-        assert verdicts()[name]["decided_by"] == then["decided_by"] | {"judged_against": "softmax"}
-    settings = [part for part in record(files / "sweep" / "sdpa-seed0")["command"][2:] if "seed=" not in part]
-    more = ["-m", "attention=sdpa,reference", "seed=1,2", "hydra.sweep.dir=sweep", "trainer.accelerator=cpu"]
-    assert main(["train", *(part for part in settings if part != "attention=sdpa"), *more]) == 0
-    assert {name: found["seeds"] for name, found in verdicts().items()} == {
-        name: [0, 1, 2] for name in before
+
+@pytest.mark.parametrize("release", ["fee0a9f", slow("d6fe91a")])
+def test_such_a_run_goes_on_as_the_refusal_says(files):
+    source = files / "more_attention.py"
+    source.write_text(source.read_text().replace("variant", "own_variant"))
+    step = checkpoint(files / "captured")["step"]
+    overrides = [
+        f"attention.fn={source}:flavoured",
+        f"trainer.max_steps={step + 1}",
+        "trainer.limit_val_batches=1",
+    ]
+    assert main(["train", "from_run=captured", *overrides, ON_CPU, "hydra.run.dir=next"]) == 0
+    assert backends(files / "next")["flavoured+own_variant"]["answer"] == "bug"  # so it got its argument
+
+
+@pytest.mark.parametrize("release", [slow("fee0a9f"), "d6fe91a"])
+def test_a_sweep_takes_more_seeds(release, files):
+    more = ["attention=sdpa,reference", "seed=1,2", "hydra.sweep.dir=sweep", ON_CPU]
+    assert main([*command_of(files / "sweep" / "sdpa-seed0", *more), "-m"]) == 0
+    found = json.loads((files / "sweep" / "comparison.json").read_text())
+    assert (found["backends"]["reference"]["seeds"], found["backends"]["reference"]["answer"]) == (
+        [0, 1, 2],
+        "luck",
+    )
+    assert found["look"] == {"fee0a9f": 1, "d6fe91a": 2}[release]  # the first release counted no looks
+
+
+@pytest.mark.parametrize("release", ["fee0a9f", slow("d6fe91a")])
+def test_a_new_seed_of_ones_own_attention_joins_the_old_ones(files):
+    assert (
+        main(command_of(files / "custom", "seed=1", "trainer.fast_dev_run=1", ON_CPU, "hydra.run.dir=new"))
+        == 0
+    )
+    assert {found["backend"] for found in backends(files / "custom", files / "new").values()} == {
+        "tempered+temperature=0.5"
     }
 
 
+@each_release
 def test_a_checkpoint_scores_exports_and_starts_a_new_run(files):
-    run = files / "sweep" / "sdpa-seed0"
-    assert main(["eval", f"model.weights={run}", "trainer.accelerator=cpu", "hydra.run.dir=scored"]) == 0
-    assert record(files / "scored")["result"] == pytest.approx(record(run)["result"], rel=1e-5)
+    before = contents(run := files / "sweep" / "sdpa-seed0")
+    assert main(["eval", f"model.weights={run}", ON_CPU, "hydra.run.dir=eval"]) == 0
+    assert record(files / "eval")["format"] == 2
+    assert record(files / "eval")["result"] == pytest.approx(record(run)["result"], rel=1e-5)
     assert main(["export", str(run), "exported"]) == 0
     exported = timm.create_model("local-dir:exported", pretrained=True)
     torch.testing.assert_close(exported.state_dict(), checkpoint(run)["state_dict"], rtol=0, atol=0)
-    assert main(["train", "from_run=stopped", "trainer.accelerator=cpu", "hydra.run.dir=next"]) == 0
-    assert rows(files / "next")[-1]["step"] == 60
+    overrides = ["trainer.max_steps=6", "trainer.limit_val_batches=1", ON_CPU, "hydra.run.dir=next"]
+    assert main(["train", f"from_run={run}", *overrides]) == 0
+    assert [row["step"] for row in rows(files / "next", "train/loss")] == [5, 6]
+    assert contents(run) == before
 
 
-def test_a_program_written_against_the_release(tmp_path, monkeypatch, capfd):
+@each_release
+def test_a_pack_trains(files):
+    data = ["data=imagenet", "data.root=pack", "model=vit_micro", "trainer.max_steps=1"]
+    assert main(["train", *TINY, *data, ON_CPU, "hydra.run.dir=run"]) == 0
+    assert record(files / "run")["data"]["classes"] == 3
+
+
+@pytest.mark.parametrize("release", ["d6fe91a"])
+def test_watched_runs_compare_with_one_that_is_watched_again(files):
+    assert backends(files / "watched")["mine"]["answer"] == "luck"
+    watched_loop(run := files / "watched" / "stock-0", resume=True)
+    assert (record(run)["format"], record(files / "watched" / "mine-0")["format"]) == (2, 1)
+    assert {name: found["answer"] for name, found in backends(files / "watched").items()} == {
+        "stock": "baseline",
+        "mine": "luck",
+    }
+
+
+@pytest.mark.parametrize("part", ["library", "training", slow("commands")])
+def test_a_program_written_against_the_docs(part, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(HERE / "public_surface.py", run_name="__main__")
+    getattr(public_surface, part)()
     assert "Error" not in capfd.readouterr().err

@@ -222,7 +222,7 @@ def _from_probes(runs: list[Run]) -> Evidence:
         return Unprobed(next((run for run in runs if run.failed), runs[0]))
     if broken := next((reading for reading in readings if not reading.figures["finite"]), None):
         return NonFiniteResult(broken.run, broken)
-    if faulty := next((reading for reading in readings if reading.figures.get("fault_kind")), None):
+    if faulty := next((reading for reading in readings if reading.figures["fault_kind"]), None):
         return Fault(faulty.run, faulty)
 
     # Where only some sites have the variant, the others run sdpa, and say nothing about it.

@@ -19,7 +19,6 @@ _FAULT_KINDS = {
     "the backward pass is wrong": "wrong_backward",
     "a path is detached": "detached",
     "wrong axis": "softmax_axis",
-    "drop": "dropout",
 }
 
 
@@ -69,8 +68,9 @@ def _record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _site(site: dict[str, Any], dtype: str | None) -> dict[str, Any]:
-    fault = (site.get("fault") or "").lower()
-    site = {"fault_kind": next((kind for words, kind in _FAULT_KINDS.items() if words in fault), None)} | site
+    fault = site.get("fault")
+    kind = fault and next((kind for words, kind in _FAULT_KINDS.items() if words in fault), "dropout")
+    site = site | {"fault": fault, "fault_kind": kind}
     if "dtype" in site:
         return site
     # The first release took any excess error in float32 for another formula, and any other for rounding.
