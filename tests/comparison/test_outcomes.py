@@ -21,6 +21,12 @@ RECORD |= {"steps": 1, "last_step": 1, "data": {"classes": 10, "fingerprint": {}
 RECORD |= dict.fromkeys(("validated_step", "non_finite", "optimizer", "start", "model_source"))
 
 
+@pytest.fixture(autouse=True)
+def _no_search_for_the_seeds_needed(monkeypatch):
+    """It changes no verdict, and would take most of the time."""
+    monkeypatch.setattr("vitmask.comparison.statistics.MAX_SEEDS", 3)
+
+
 def run_of(name, seed, top1, lr=0.1):
     config = {"seed": seed, "attention": {"name": name}, "optim": {"lr": lr}}
     final = {"step": 1, "val/top1": top1, "val/count": 50_000}

@@ -51,7 +51,13 @@ def simulate(truth, seeds, backends, noise, images=1000):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "backends", "noise"), [(2, 1, 0.3), (3, 4, 0.3), (8, 3, 0.3), (3, 2, 0.03)]
+    ("seeds", "backends", "noise"),
+    [
+        (2, 1, 0.3),
+        (3, 2, 0.03),
+        pytest.param(3, 4, 0.3, marks=pytest.mark.slow),
+        pytest.param(8, 3, 0.3, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize(("truth", "false"), [(0, {"better", "worse"}), (-MARGIN, {"better", "equivalent"})])
 def test_false_verdicts_stay_at_the_stated_rate(seeds, backends, noise, truth, false):

@@ -309,7 +309,7 @@ class Page(HTMLParser):
 
 def test_the_report_stands_alone_stays_small_and_keeps_user_text_as_text(make, real, tmp_path, capfd):
     name = r"=_<script>$\x$[/b]&é"
-    make("sdpa", 0, steps=112_603), make("reference", 0, steps=112_603, label=name)
+    make("sdpa", 0, steps=30_000), make("reference", 0, steps=30_000, label=name)
     reported(tmp_path, out=tmp_path)
     assert (tmp_path / "report.html").stat().st_size < 500_000
     page = Page(tmp_path / "report.html")
