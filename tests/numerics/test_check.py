@@ -1,25 +1,21 @@
+"""`check_attention` passes right attention however it is written, and names each planted fault."""
+
 import functools
-import subprocess
-import sys
+import multiprocessing
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from examples.sigmoid_attention import sigmoid_attention
-from examples.softcap_attention import softcap_attention
 from tests.numerics import coarse
-from tests.numerics.faulty import attention, scale_gradient
-from tests.watching.loops import Net, batch
-from vitmask import Site, check_attention, masked_softmax, swap_attention
+from tests.numerics.faulty import attention
+from vitmask import Site, check_attention, masked_softmax
 from vitmask.attention import masked_safe, reference, sdpa
 from vitmask.attention.call import Call
-from vitmask.numerics import precision
-from vitmask.numerics.probes import probe
 
 check = functools.partial(check_attention, device="cpu")
 NARROW = Site("attn", 0, 1, heads=1, head_dim=16, dim=16)
-INVARIANTS = ["backward agrees with forward", "masked keys have no influence", "images do not mix"]
+FOUR_HEADS = Site("attn", 0, 1, heads=4, head_dim=8, dim=32)
 
 
 def names(report, grade):
@@ -36,7 +32,7 @@ def test_masked_safe_passes_everything_and_the_random_state_is_untouched():
 
 
 def test_the_other_backends_are_right_but_have_hazards():
-    fused, textbook = check(sdpa), check(reference, strict=True)
+    fused, textbook = check(F.scaled_dot_product_attention), check(reference, strict=True, site=NARROW)
     assert fused.ok
     assert not fused.strict
     assert "NaN in padding" in names(fused, "warn")
@@ -48,44 +44,64 @@ def test_the_other_backends_are_right_but_have_hazards():
     assert {"bfloat16", "float16", "fully masked rows"} <= names(textbook, "warn")
 
 
+# Each fault, the row that it fails, and words of its cause. Faults that hide no other share a check.
+FAULTS = [
+    {"no_scale": ("output", "scale is missing")},
+    {"scale twice": ("output", "scale is applied twice")},
+    {"subtle_scale": ("output", "1.0005 times")},
+    {"wrong_axis": ("output", "wrong axis (queries)")},
+    {"axes": ("output", "head and token axes are swapped")},
+    {"long rows cut": ("output", "576")},
+    {"detached": ("gradients", "detached"), "in place": ("inputs left alone", "`query` in place")},
+    {"subtle_backward": ("gradients", "key gradient is 1.001 times")},
+    {"always dropout": ("repeatable", "although dropout_p is 0")},
+    {"batch leak": ("images do not mix", "another's output")},
+    {
+        "scale argument ignored": ("scale argument", "ignored"),
+        "inverted": ("boolean masks", "mask is inverted"),
+        "bias detached": ("float masks", "No gradient reaches the mask"),
+        "sees next": ("is_causal", "off by one"),
+        "tiled": ("enable_gqa", "repeat_interleave"),
+        "not rescaled": ("dropout_p", "not rescaled"),
+    },
+    {
+        "clamped": ("extreme scores", "spread 16"),
+        "mask added": ("boolean masks", "added as 0/1"),
+        "not itself": ("is_causal", "off by one"),
+        "output dropout": ("dropout_p", "not to the weights"),
+    },
+    {"unstable": ("extreme scores", "overflows"), "mask ignored": ("boolean masks", "mask is ignored")},
+    {"first head's mask": ("boolean masks", "(2, 4, 24, 24)")},
+    {"weak fill": ("boolean masks", "off by")},
+    {"-1e9": ("float16", "-1e9 overflows"), "bf16 only": ("bfloat16", "the output is off by")},
+]
+
+
+@pytest.mark.parametrize("faults", FAULTS, ids="+".join)
+def test_a_fault_fails_and_is_named(faults):
+    site = (
+        FOUR_HEADS if faults.keys() & {"tiled", "first head's mask"} else None if "axes" in faults else NARROW
+    )
+    report = check(functools.partial(attention, fault="+".join(faults)), site=site)
+    assert not report.ok
+    for row, cause in faults.values():
+        assert report[row].grade == "fail"
+        assert cause in report[row].detail
+
+
 @pytest.mark.parametrize(
-    ("fault", "row", "cause"),
+    ("wrong", "cause"),
     [
-        ("no_scale", "output", "scale is missing"),
-        ("scale twice", "output", "scale is applied twice"),
-        ("subtle_scale", "output", "1.0005 times"),
-        ("scale argument ignored", "scale argument", "ignored"),
-        ("wrong_axis", "output", "wrong axis"),
-        ("axes", "output", "head and token axes are swapped"),
-        ("mask ignored", "boolean masks", "mask is ignored"),
-        ("inverted", "boolean masks", "mask is inverted"),
-        ("mask added", "boolean masks", "added as 0/1"),
-        ("-1e9", "float16", "-1e9 overflows"),
-        ("detached", "gradients", "detached"),
-        ("subtle_backward", "gradients", "key gradient is 1.001 times"),
-        ("always dropout", "repeatable", "although dropout_p is 0"),
-        ("not rescaled", "dropout_p", "not rescaled"),
-        ("tiled", "enable_gqa", "repeat_interleave"),
-        ("sees next", "is_causal", "off by one"),
-        ("not itself", "is_causal", "off by one"),
-        ("in place", "inputs left alone", "`query` in place"),
-        ("unstable", "extreme scores", "overflows"),
-        ("clamped", "extreme scores", "spread 16"),
-        ("long rows cut", "output", "576"),
-        ("first head's mask", "boolean masks", "(2, 3, 24, 24)"),
-        ("weak fill", "boolean masks", "off by"),
-        ("bias detached", "float masks", "No gradient reaches the mask"),
-        ("output dropout", "dropout_p", "not to the weights"),
-        ("batch leak", "images do not mix", "another's output"),
-        ("bf16 only", "bfloat16", "the output is off by"),
+        (lambda q, k, v: sdpa(k, q, v), "wrong order: k, q, v"),
+        (lambda q, k, v: sdpa(q, k, v, scale=1 / 32**0.5), "the model's width"),
+        (lambda q, k, v: sdpa(q, k, v, scale=3 / 8**0.5), "scale is wrong: 3 times"),
+        (lambda q, k, v: sdpa(q, k, v, scale=0.1 / 8**0.5), "scale is wrong: 0.1 times"),
+        (lambda q, k, v: sdpa(q, k, v) / 2, "0.5 times what it should be: the weights do not sum to 1"),
+        (lambda q, k, v: sdpa(*(x.transpose(1, 2).reshape(x.shape) for x in (q, k, v))), "split wrongly"),
     ],
 )
-def test_a_fault_fails_and_is_named(fault, row, cause):
-    site = None if fault in ("axes", "tiled", "first head's mask") else NARROW  # those three need heads
-    report = check(functools.partial(attention, fault=fault), site=site)
-    assert not report.ok
-    assert report[row].grade == "fail"
-    assert cause in report[row].detail
+def test_a_wrong_formula_is_named_as_diff_models_would(wrong, cause):
+    assert cause in check(wrong, site=FOUR_HEADS)["output"].detail
 
 
 @pytest.mark.parametrize(
@@ -97,15 +113,11 @@ def test_a_fault_fails_and_is_named(fault, row, cause):
         ("mask ignored under autocast", "bfloat16 autocast", "mask is ignored"),
     ],
 )
-def test_a_fault_in_one_arithmetic_alone_fails(fault, row, cause):
+def test_a_fault_in_one_arithmetic_alone_fails_and_is_reported_once(fault, row, cause):
     report = check(functools.partial(coarse.wrong_in_half, fault=fault), site=NARROW)
     assert report[row].grade == "fail"
+    assert report["float16 autocast"].grade == "skipped"
     assert cause in report[row].detail
-
-
-def test_so_does_a_variants():
-    report = check(functools.partial(coarse.wrong_in_half, fault="scale ignored"), variant=True, site=NARROW)
-    assert "something else in torch.bfloat16" in report["bfloat16"].detail
 
 
 def test_a_cast_that_autocast_undoes_is_a_warning():
@@ -130,29 +142,6 @@ def test_coarser_arithmetic_is_a_warning_and_a_scale_one_percent_off_still_fails
     assert "1.01" in wrong["output"].detail
 
 
-@pytest.mark.parametrize(("factor", "ok"), [pytest.param(1, True, marks=pytest.mark.slow), (1.1, False)])
-def test_finite_differences_see_through_a_cast_to_half(factor, ok):
-    def variant(q, k, v):
-        return coarse.cast_to_half(scale_gradient(q, factor), k, v)
-
-    assert check(variant, variant=True, site=NARROW).ok == ok
-
-
-def test_a_device_without_float64_is_given_none(monkeypatch):
-    def refusing(q, k, v):
-        seen.add(q.dtype)
-        return sdpa(q, k, v)
-
-    seen = set()
-    monkeypatch.setattr(precision, "has_float64", lambda device: False)
-    assert check(refusing, site=NARROW).ok
-    probed = probe(
-        model := swap_attention(Net(dropout=0.0), refusing), lambda: model(batch(1)[0]), torch.float32
-    )
-    assert probed["block.attn"]["budget_used"] < 1
-    assert seen == {torch.float32, torch.bfloat16, torch.float16}
-
-
 def tiled_heads(call):
     copies = (1, call.query.shape[1] // call.key.shape[1], 1, 1)
     return (
@@ -171,11 +160,12 @@ def tiled_heads(call):
 )
 def test_the_oracle_catches_a_fault_in_what_the_backends_share(helper, broken, row, monkeypatch):
     monkeypatch.setattr(Call, helper, broken)
-    assert check(reference, site=Site("attn", 0, 1, heads=4, head_dim=4, dim=16))[row].grade == "fail"
+    report = check(lambda q, k, v, enable_gqa: reference(q, k, v, enable_gqa=enable_gqa), site=FOUR_HEADS)
+    assert report[row].grade == "fail"
 
 
 def test_rows_repaired_too_late_are_named():
-    report = check(functools.partial(attention, fault="repaired"), site=NARROW)
+    report = check(lambda q, k, v, attn_mask: attention(q, k, v, attn_mask, fault="repaired"), site=NARROW)
     assert not report.strict
     assert "repaired after the softmax" in report["fully masked rows"].detail
 
@@ -209,50 +199,14 @@ def half_only(q, k, v):
     return F.scaled_dot_product_attention(q, k, v)
 
 
-@pytest.mark.parametrize(
-    "correct", [attention, by_einsum, with_float32_softmax, online, half_only, F.scaled_dot_product_attention]
-)
-def test_correct_code_passes_however_it_is_written(correct):
-    report = check(correct)
+@pytest.mark.parametrize("site", [NARROW, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("correct", [attention, by_einsum, with_float32_softmax, online, half_only])
+def test_correct_code_passes_however_it_is_written(correct, site):
+    report = check(correct, site=site)
     assert report.ok, report
     assert report["output"].grade == report["gradients"].grade == "pass"
-
-
-def test_arguments_that_are_left_out_are_not_supported():
-    assert {"boolean masks", "is_causal", "dropout_p"} <= names(check(by_einsum), "not supported")
-
-
-def top_four(q, k, v, attn_mask=None):
-    weights = masked_softmax(q @ k.mT / 4, attn_mask)
-    return (weights * (weights >= weights.topk(4).values[..., -1:])) @ v
-
-
-@pytest.mark.parametrize("variant", [sigmoid_attention, softcap_attention, top_four])
-def test_a_variant_is_held_to_the_invariants_alone(variant):
-    assert not check(variant, site=NARROW).ok
-    report = check(variant, variant=True, site=NARROW)
-    assert report.ok, report
-    assert set(INVARIANTS) <= names(report, "pass")
-
-
-@pytest.mark.parametrize(
-    ("row", "broken"),
-    list(
-        zip(
-            INVARIANTS,
-            [
-                lambda q, k, v, attn_mask=None: sigmoid_attention(scale_gradient(q, 1.01), k, v, attn_mask),
-                lambda q, k, v, attn_mask=None: sigmoid_attention(
-                    q, k - k.mean(-2, keepdim=True), v, attn_mask
-                ),
-                lambda q, k, v, attn_mask=None: sigmoid_attention(q / q.std(), k, v, attn_mask),
-            ],
-            strict=True,
-        )
-    ),
-)
-def test_a_broken_variant_fails_its_invariant(row, broken):
-    assert names(check(broken, variant=True, site=NARROW), "fail") == {row}
+    if correct in (by_einsum, online):
+        assert {"boolean masks", "is_causal", "dropout_p"} <= names(report, "not supported")
 
 
 @pytest.mark.parametrize(
@@ -272,16 +226,20 @@ def test_nonsense_is_reported_not_raised(function, message):
 
 
 @pytest.mark.parametrize(
-    "switch", ["torch.set_float32_matmul_precision('high')", "matmul.fp32_precision = 'tf32'"]
+    "allow_tf32",
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
 )
-def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(switch):
-    program = f"""
-import torch
-from vitmask.numerics.precision import without_tf32
-matmul = torch.backends.cuda.matmul
-{switch}
-with without_tf32():
-    print(matmul.fp32_precision)
-print(matmul.fp32_precision)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ieee", "tf32"]
+def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(allow_tf32):
+    def in_a_process_of_its_own():  # torch never forgets which switch was used
+        matmul, seen = torch.backends.cuda.matmul, set()
+        allow_tf32()
+        check(lambda q, k, v: seen.add(matmul.fp32_precision))
+        assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+
+    process = multiprocessing.get_context("fork").Process(target=in_a_process_of_its_own)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

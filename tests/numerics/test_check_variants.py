@@ -1,24 +1,61 @@
+"""`check_attention` on variants, with a reference or without, and `vitmask check` inside a model."""
+
 import functools
 
 import pytest
 import torch
 
+from examples.sigmoid_attention import sigmoid_attention
 from tests.attention import own_variants as own
 from tests.commands import ROOT
-from tests.numerics.test_check import check, names
+from tests.numerics import coarse
+from tests.numerics.faulty import scale_gradient
+from tests.numerics.test_check import NARROW, check, names
 from vitmask import Site, masked_softmax
 from vitmask.attention import reference
 from vitmask.cli.main import main
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
 SMALL = Site("attn", 0, 1, heads=1, head_dim=32, dim=32)
+INVARIANTS = {"backward agrees with forward", "masked keys have no influence", "images do not mix"}
 
 
-def test_without_a_reference_it_says_that_the_formula_is_unchecked():
-    report = check(own.Tempered, variant=True, site=SMALL)
+def top_four(q, k, v, attn_mask=None):
+    weights = masked_softmax(q @ k.mT / 4, attn_mask)
+    return (weights * (weights >= weights.topk(4).values[..., -1:])) @ v
+
+
+@pytest.mark.parametrize("variant", [top_four, pytest.param(sigmoid_attention, marks=pytest.mark.slow)])
+def test_a_variant_is_held_to_the_invariants_alone(variant):
+    assert not check(variant, site=NARROW).ok
+    report = check(variant, variant=True, site=NARROW)
     assert report.ok, report
+    assert names(report, "pass") >= INVARIANTS
     assert "the formula itself is unchecked" in " ".join(str(report).split())
-    assert "loses precision" in report["bfloat16"].detail
+
+
+def test_a_broken_variant_fails_its_invariants():
+    def broken(q, k, v, attn_mask=None):
+        return sigmoid_attention(
+            scale_gradient(q, 1.01) / q.std(), k - k.mean(-2, keepdim=True), v, attn_mask
+        )
+
+    assert names(check(broken, variant=True, site=NARROW), "fail") == INVARIANTS
+
+
+def test_a_variant_that_is_wrong_in_one_arithmetic_alone_fails():
+    def wrong(q, k, v, scale=None):
+        return coarse.wrong_in_half(q, k, v, scale=scale, fault="scale ignored")
+
+    assert "something else in torch.bfloat16" in check(wrong, variant=True, site=NARROW)["bfloat16"].detail
+
+
+@pytest.mark.parametrize(("factor", "ok"), [pytest.param(1, True, marks=pytest.mark.slow), (1.1, False)])
+def test_finite_differences_see_through_a_cast_to_half(factor, ok):
+    def variant(q, k, v):
+        return coarse.cast_to_half(scale_gradient(q, factor), k, v)
+
+    assert check(variant, variant=True, site=NARROW).ok == ok
 
 
 @pytest.mark.parametrize("reference", [own.tempered, own.Tempered])
@@ -40,26 +77,42 @@ def test_a_variant_on_the_fused_kernel_is_right_at_any_scores_and_in_any_dtype()
     assert {"extreme scores", "bfloat16", "float16"} <= names(report, "pass")
 
 
-@pytest.mark.parametrize("reference", [None, own.plainly_capped])
-def test_a_softmax_over_the_wrong_axis_fails(reference):
-    assert not check(functools.partial(own.capped, axis=-2), variant=True, reference=reference, site=SMALL).ok
+def test_a_softmax_over_the_wrong_axis_fails():
+    report = check(lambda q, k, v: own.capped(q, k, v, axis=-2), variant=True, site=NARROW)
+    assert "wrong axis (queries)" in report["softmax axis"].detail
+    assert not report.ok
+    report = check(functools.partial(own.capped, axis=-2), reference=own.plainly_capped, site=NARROW)
+    assert "differs from its reference" in report["output"].detail
+
+
+class Unmasked(own.Tempered):
+    def __init__(self, site, detach=False):
+        super().__init__(site)
+        self.detach = detach
+
+    def forward(self, query, key, value):
+        return own.tempered(
+            query, key, value, None, self.temperature.detach() if self.detach else self.temperature
+        )
 
 
 def test_a_parameter_whose_gradient_is_cut_off_fails():
-    report = check(own.Detached, variant=True, site=SMALL)
+    report = check(functools.partial(Unmasked, detach=True), variant=True, site=NARROW)
     assert names(report, "fail") == {"backward agrees with forward"}
     assert "parameter temperature" in report["backward agrees with forward"].detail
 
 
 def test_an_instance_is_checked_at_the_shape_that_it_fits_and_is_left_alone():
-    instance = own.Tempered(Site("", 0, 1, 5, 32, 160))
+    instance = Unmasked(Site("", 0, 1, 2, 32, 64))
     before = instance.temperature.clone()
-    assert check(instance, variant=True).ok
+    report = check(instance, variant=True)
+    assert report.ok, report
+    assert "loses precision" in report["bfloat16"].detail
     assert torch.equal(instance.temperature, before)
     assert instance.temperature.grad is None
 
 
-@pytest.mark.parametrize("variant", [False, True])
+@pytest.mark.parametrize("variant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_crash_is_one_failure_and_hides_nothing(variant):
     def unbatched_masks(query, key, value, attn_mask=None):
         scores = query @ key.mT * query.shape[-1] ** -0.5

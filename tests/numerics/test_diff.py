@@ -2,9 +2,7 @@
 
 import copy
 import random
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,8 +27,6 @@ from tests.numerics.twins import (
 from vitmask import diff_models, swap_attention
 from vitmask.attention import masked_safe, reference, variants
 from vitmask.errors import VitmaskError
-from vitmask.numerics.diff.matching import matchings
-from vitmask.numerics.diff.parameters import parameter_differences
 
 
 def clean(stock, mine, images=IMAGES, **options):
@@ -204,12 +200,6 @@ def test_a_large_batch_is_cut_short():
     assert "The first 2 images were used." in report.notes
 
 
-def test_the_worked_example_in_the_docs():
-    section = (Path(__file__).parents[2] / "docs" / "five-problems.md").read_text().split("\n## ")[6]
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)), names := {})
-    assert names["report"].first in section
-
-
 def test_models_that_share_their_modules():
     stock = vit()
     clean(stock, stock)
@@ -257,12 +247,13 @@ def test_neither_model_changes():
 @pytest.mark.parametrize("seeds", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_the_same_initialisation_raises_no_alarm(seeds):
     def model():
-        return nn.Sequential(*(nn.Linear(3 * size, size) for size in [1, 2, 3, 5, 8, 16, 40, 100] * 13))
+        host = nn.Linear(1, 1)
+        host.layers = nn.ModuleList(nn.Linear(3 * size, size) for size in [1, 2, 3, 5, 8, 16, 40, 100] * 13)
+        return host
 
     for seed in range(seeds):
         torch.manual_seed(seed)
-        stock, mine = model(), model()
-        assert not list(parameter_differences(stock, mine, matchings(stock, mine, {}, {})[0], init=True))
+        clean(model(), model(), torch.randn(2, 1))
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,21 @@ def test_across_libraries_a_wrong_number_of_heads():
     assert "heads is 2" in found(report)["output"].cause
 
 
+def test_an_eps_is_reported_once_and_in_both_modes():
+    block(mine := vit(), 1).ln_2.eps = 1e-5
+    (difference,) = diff_models(vit(), mine, IMAGES).differences
+    assert difference.finding.startswith("In eval and train mode, ")
+
+
+def test_a_mistake_that_check_knows_is_named_too():
+    def model(diagonal):
+        mask = torch.ones(5, 5, dtype=torch.bool).tril(diagonal) if diagonal else None
+        attend = Applying(lambda x: F.scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None))
+        return nn.Sequential(nn.Linear(8, 8), attend)
+
+    assert "off by one" in found(diff_models(model(0), model(1), torch.randn(2, 3, 5, 8)))["output"].cause
+
+
 def test_a_wrong_drop_path_rate():
     report = diff_models(timm_vit(drop_path_rate=0.1), timm_vit(drop_path_rate=0.2), IMAGES)
     assert report.first == "blocks.1.drop_path1"

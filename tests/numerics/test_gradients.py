@@ -1,3 +1,5 @@
+"""`gradient_report` sorts parameters by the state of their gradient."""
+
 import torch
 from torch import nn
 
