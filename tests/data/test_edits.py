@@ -13,7 +13,6 @@ from vitmask.data.batches import Batches, Normalizer, Order
 from vitmask.data.device_augment import Edits
 from vitmask.data.factory import open_sample
 from vitmask.data.transforms import Preprocessing, Transform
-from vitmask.runs.recipe import recipe_of
 from vitmask.settings import AugmentSettings
 
 SIZE = 40, 56
@@ -80,8 +79,8 @@ def test_an_image_is_the_same_in_any_slice_and_nothing_is_read_back():
     assert normalise(move_data_to_device(whole, "meta"))[0].shape == (60, 3, *SIZE)
 
 
-def test_the_choice_is_part_of_the_recipe_and_workers_change_nothing(tmp_path):
+def test_the_choice_is_recorded_and_workers_change_nothing(tmp_path):
     choice = ["augment=standard", "augment.on_device=true", "augment.erase=0.5"]
     alone = train(tmp_path / "alone", *choice)
     assert_same_run(train(tmp_path / "helped", *choice, "data.workers=1"), alone)
-    assert recipe_of(record(alone)["config"])["augment.on_device"] is True
+    assert record(alone)["config"]["augment"]["on_device"] is True

@@ -69,6 +69,12 @@ def test_each_launcher_gives_a_rank_its_threads_and_workers(placed, launch, thre
     assert (data.cores, data.workers) == (threads, workers)
 
 
+def test_the_sample_needs_no_workers():
+    (data := ImageDataModule()).setup("fit")
+    data.place(GPU, 0, 1, 1, 1)
+    assert data.workers == 0
+
+
 def test_the_advice_fits_the_run(placed):
     policy = {"rand_augment": "rand-m9"}
     advice = placed(96, augment=policy).what_would_help(0.5)

@@ -14,10 +14,11 @@ from tests.datasets import WNIDS, expected, labelled, write
 from vitmask.data.files import open_files
 from vitmask.data.webdataset import require_whole_series
 from vitmask.errors import DataError
+from vitmask.training import ImageDataModule
 
 
-def opened(root, **options):
-    return open_files(root, max_pixels=10**8, **options)
+def opened(root):
+    return ImageDataModule(root).dataset
 
 
 @pytest.mark.parametrize("form", datasets.IN_PLACE)
@@ -25,8 +26,19 @@ def test_every_form_gives_the_same_labels(form, tmp_path):
     root = form(tmp_path / "data")
     dataset = opened(root)
     assert labelled(dataset.train) == expected("train")
-    assert labelled(dataset.val) == labelled(opened(root, need_train=False).val) == expected("val")
-    assert opened(root, need_train=False).classes == dataset.classes
+    for_eval = open_files(root, max_pixels=10**8, need_train=False)
+    assert labelled(dataset.val) == labelled(for_eval.val) == expected("val")
+    assert for_eval.classes == dataset.classes
+
+
+def test_fingerprints_are_those_that_stored_runs_hold(tmp_path):
+    for name in ("train/a/1.jpg", "train/a/deep/2.png", "val/b/3.jpg"):
+        write(tmp_path / name, name.encode())
+    write(tmp_path / "train" / "b.tar", datasets.tar_of([("4.jpg", b"in a tar")]))
+    write(tmp_path / "train" / f"{WNIDS[0]}.tar", datasets.tar_of([]))
+    subset = ImageDataModule(classes=3, train_fraction=0.1).dataset
+    found = [dataset.train.fingerprint() for dataset in (opened(tmp_path), opened(None), subset)]
+    assert found == ["da97cb8908d9fe25", "d04919469196668f", "283a28a279d24804"]
 
 
 @pytest.mark.parametrize("form", [datasets.official, datasets.tiny_imagenet])
@@ -70,7 +82,7 @@ def test_label_files_as_people_save_them(line, start, tmp_path):
     [
         ("{},{}\n", "", "utf-16", "can't decode"),
         ("{} {}\n", "", "utf-8", "delimiter"),
-        ("{},{}\n", "Labels, as exported\n", "utf-8", "starts with 'Labels,as exported'"),
+        ("{},{}\n", "Labels, as exported\n", "utf-8", "starts with 'Labels, as exported'"),
         ("{},{}\n", "ImageId,PredictionString\nlonely\n", "utf-8", "lacks the image or class in 'lonely'"),
     ],
 )

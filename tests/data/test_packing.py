@@ -10,8 +10,8 @@ from tests import datasets
 from tests.commands import Background, rows, train, wait_until
 from tests.datasets import expected, labelled
 from vitmask.cli.main import main
-from vitmask.data.files import open_files
 from vitmask.errors import DataError
+from vitmask.training import ImageDataModule
 
 
 def pack(source, target, *options):
@@ -27,7 +27,7 @@ def streamed(root, split):
 def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
     packed = tmp_path / "packed"
     assert pack(form(tmp_path / "source"), packed) == 0
-    dataset = open_files(packed, max_pixels=10**6)
+    dataset = ImageDataModule(packed).dataset
     for name, split in dataset.splits().items():
         assert sorted(streamed(packed, name)) == labelled(split) == expected(name)
     names = {datasets.shards: ["0", "1", "2"], datasets.parquet: datasets.DESCRIPTIONS}
@@ -38,7 +38,7 @@ def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
 
 def test_parquet_classes_of_one_name_stay_apart(tmp_path):
     assert pack(datasets.parquet(tmp_path / "source", ["crane", "b", "crane"]), tmp_path / "packed") == 0
-    dataset = open_files(tmp_path / "packed", max_pixels=10**6)
+    dataset = ImageDataModule(tmp_path / "packed").dataset
     assert (dataset.classes, labelled(dataset.val)) == (["crane (0)", "b", "crane (2)"], expected("val"))
 
 
@@ -56,10 +56,10 @@ def test_parquet_files_that_are_incomplete_or_disagree_are_refused(tmp_path, cap
 
 def test_a_shard_of_the_right_size_with_other_images_is_refused(tmp_path):
     pack(datasets.folders(tmp_path / "source"), packed := tmp_path / "packed")
-    open_files(packed, max_pixels=10**8)
+    ImageDataModule(packed)
     (packed / "train-0001.tar").write_bytes((packed / "train-0000.tar").read_bytes())
     with pytest.raises(DataError, match=r"train-0001.tar are not the 10 that were packed"):
-        open_files(packed, max_pixels=10**8)
+        ImageDataModule(packed)
 
 
 def test_short_side_shrinks_only_what_is_larger(tmp_path, capfd):
@@ -84,7 +84,7 @@ def test_a_killed_worker_is_named(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
-def test_an_interrupted_pack_is_refused_and_can_be_repeated(signum, tmp_path):
+def test_an_interrupted_pack_is_refused_and_can_be_repeated(signum, tmp_path, capfd):
     source, packed = datasets.folders(tmp_path / "source"), tmp_path / "packed"
     content = datasets.encoded(datasets.picture(0, (1500, 1500)))
     for number in range(40):
@@ -93,23 +93,28 @@ def test_an_interrupted_pack_is_refused_and_can_be_repeated(signum, tmp_path):
         ["pack", str(source), str(packed), "--shard-size=2", "--short-side=999", "--workers=1"]
     ) as job:
         wait_until(lambda: any(packed.glob("*.tar")))
+        job.signal_group(signal.SIGSTOP)
+        assert pack(source, packed) == 1
+        assert "Another `vitmask pack` is writing" in capfd.readouterr().err
         job.signal_group(signum)
+        job.signal_group(signal.SIGCONT)
         assert job.exit_code() != 0
     with pytest.raises(DataError, match="incomplete"):
-        open_files(packed, max_pixels=10**8)
+        ImageDataModule(packed)
     assert pack(source, packed) == 0
-    assert len(streamed(packed, "train")) == len(open_files(packed, max_pixels=10**8).train.labels) == 64
+    assert len(streamed(packed, "train")) == len(ImageDataModule(packed).dataset.train.labels) == 64
 
 
-def test_a_pack_with_a_missing_shard_or_a_newer_format_is_refused(tmp_path):
+def test_a_pack_with_a_missing_shard_or_another_manifest_is_refused(tmp_path):
     pack(datasets.folders(tmp_path / "source"), packed := tmp_path / "packed")
     (packed / "train-0002.tar").unlink()
     with pytest.raises(DataError, match=r"train-0002.tar is missing"):
-        open_files(packed, max_pixels=10**8)
+        ImageDataModule(packed)
     manifest = packed / "vitmask-pack.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(DataError, match="Upgrade"):
-        open_files(packed, max_pixels=10**8)
+    for content, message in (({"format": 2}, "Upgrade"), ({"format": 1}, "damaged"), ([], "damaged")):
+        manifest.write_text(json.dumps(content))
+        with pytest.raises(DataError, match=message):
+            ImageDataModule(packed)
 
 
 def test_other_files_are_never_overwritten(tmp_path, capfd):

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 
 from tests import datasets
-from vitmask.data.factory import open_dataset
 from vitmask.errors import DataError
-from vitmask.settings import DataSettings
+from vitmask.training import ImageDataModule
 
 
-def opened(**data):
-    return open_dataset(DataSettings.parse(data | ({"name": "folder"} if "root" in data else {})))
+def opened(root=None, **data):
+    return ImageDataModule(root, **data).dataset
 
 
 def names(split):
@@ -48,10 +47,10 @@ def test_classes_that_are_not_there_are_refused(classes, message):
 def test_the_test_split_serves_when_it_is_chosen_or_there_is_no_other(tmp_path):
     root = datasets.folders(tmp_path)
     datasets.write(root / "test" / datasets.WNIDS[1] / "a.jpg", datasets.encoded(datasets.picture(0)))
-    assert len(opened(root=str(root)).val.labels) == 5
-    assert opened(root=str(root), val_split="test").val.labels.tolist() == [1]
+    assert len(opened(root).val.labels) == 5
+    assert opened(root, val_split="test").val.labels.tolist() == [1]
     (root / "val").rename(root / "holdout")
-    assert "validating on test, as there is no val" in opened(root=str(root)).summary()
-    assert len(opened(root=str(root), val_split="holdout").val.labels) == 5
+    assert "validating on test, as there is no val" in opened(root).summary()
+    assert len(opened(root, val_split="holdout").val.labels) == 5
     with pytest.raises(DataError, match="no val split"):
-        opened(root=str(root), val_split="val")
+        opened(root, val_split="val")

@@ -61,7 +61,7 @@ def test_positions_and_their_gradient_are_timms(size):
 
 
 def test_a_native_step_reads_nothing_back_from_the_device():
-    """The meta device has no values to read. This fails too if timm renames the method that we replace."""
+    """The meta device has no values to read."""
     model = build_model(ModelSettings.parse({"depth": 1}), 10, native=True).to("meta")
     batch = (part.to("meta") for part in padded([torch.randn(3, 5, 48), torch.randn(7, 7, 48)], 49, 0))
     model(native_input(*batch, prefix_tokens=0, mask_queries=False)).sum().backward()

@@ -33,6 +33,11 @@ def evaluate(directory, weights, *overrides, expect=0):
     return [] if expect else list(csv.DictReader((directory / "predictions.csv").read_text().splitlines()))
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("run"))
+
+
 @pytest.fixture
 def val_only(tmp_path):
     for name, content, label in datasets.images("val"):
@@ -187,9 +192,15 @@ def test_weights_that_do_not_fit_are_an_error(change, message, tmp_path, capfd):
     assert not (tmp_path / "out").exists()
 
 
-def test_another_number_of_heads_is_noticed(tmp_path, capfd):
-    evaluate(tmp_path / "out", train(tmp_path / "run"), "model.num_heads=2", expect=1)
+def test_another_number_of_heads_is_noticed(trained, tmp_path, capfd):
+    evaluate(tmp_path / "out", trained, "model.num_heads=2", expect=1)
     assert "4 attention heads" in capfd.readouterr().err
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(trained, tmp_path, capfd):
+    torch.save(checkpoint(trained) | {"format": 99}, tmp_path / "newer.ckpt")
+    evaluate(tmp_path / "out", tmp_path / "newer.ckpt", expect=1)
+    assert "Upgrade vitmask" in capfd.readouterr().err
 
 
 class Trap:
@@ -207,8 +218,8 @@ def test_pickled_code_never_runs(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_fine_tuning_replaces_only_the_head(tmp_path, capfd):
-    first, root = train(tmp_path / "first"), datasets.folders(tmp_path / "data")
+def test_fine_tuning_replaces_only_the_head(trained, tmp_path, capfd):
+    first, root = trained, datasets.folders(tmp_path / "data")
     tuned = train(
         tmp_path / "tuned", *datasets.on(root), f"model.weights={first}", "optim.lr=0", "model.img_size=42"
     )

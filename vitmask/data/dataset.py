@@ -12,9 +12,9 @@ from vitmask.data.classes import IMAGENET_OUTPUTS, are_indices
 from vitmask.errors import DataError
 
 
-def spread(count: int) -> range:
-    """Indices through all of a split, few enough to read for its fingerprint."""
-    return range(0, count, -(-count // 256))
+def spread(count: int, at_most: int = 256) -> range:
+    """Evenly spaced indices below `count`, for what reads only some images, such as a fingerprint."""
+    return range(0, count, -(-count // at_most))
 
 
 class Split(Protocol):

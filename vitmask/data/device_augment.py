@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.v2.functional import autocontrast, equalize
 
 from vitmask.errors import ConfigError
 
@@ -130,27 +131,11 @@ def _warp(pixels: Tensor, numbers: Tensor, mode: str) -> Tensor:
 
 
 def _look_up(pixels: Tensor, tables: Tensor) -> Tensor:
-    """Each level replaced by its entry in `tables`, which is (n, 256, 3)."""
-    return tables.to(torch.uint8).gather(1, pixels.flatten(1, 2).long()).view_as(pixels)
+    return tables.to(torch.uint8).gather(1, pixels.flatten(1).long()).view_as(pixels)
 
 
-def _table(pixels: Tensor, numbers: Tensor) -> Tensor:
-    return _look_up(pixels, numbers[..., None].expand(-1, -1, 3))
-
-
-def _auto_contrast(pixels: Tensor, numbers: Tensor) -> Tensor:
-    low, high = (level.int() for level in pixels.flatten(1, 2).aminmax(dim=1, keepdim=True))
-    levels = torch.arange(_LEVELS, device=pixels.device)[:, None]
-    stretched = ((levels - low) * 255 // (high - low).clamp(min=1)).clamp(0, 255)
-    return _look_up(pixels, stretched.where(high > low, levels))
-
-
-def _equalize(pixels: Tensor, numbers: Tensor) -> Tensor:
-    values = pixels.flatten(1, 2).long()
-    counts = values.new_zeros(len(values), _LEVELS, 3).scatter_add_(1, values, torch.ones_like(values))
-    step = (values.shape[1] - counts.gather(1, values.amax(1, keepdim=True))) // 255
-    spread = ((counts.cumsum(1) - counts + step // 2) // step.clamp(min=1)).clamp(max=255)
-    return _look_up(pixels, spread.where(step > 0, torch.arange(_LEVELS, device=pixels.device)[:, None]))
+def _in_torchvision(pixels: Tensor, numbers: Tensor, operation: Callable[[Tensor], Tensor]) -> Tensor:
+    return operation(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 def _grey(pixels: Tensor) -> Tensor:
@@ -187,9 +172,9 @@ _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     # A warp goes by the name of its interpolation.
     "bilinear": functools.partial(_warp, mode="bilinear"),
     "bicubic": functools.partial(_warp, mode="bicubic"),
-    "Table": _table,
-    "AutoContrast": _auto_contrast,
-    "Equalize": _equalize,
+    "Table": _look_up,
+    "AutoContrast": functools.partial(_in_torchvision, operation=autocontrast),
+    "Equalize": functools.partial(_in_torchvision, operation=equalize),
     "Color": functools.partial(_enhance, dulled=_grey),
     "Contrast": functools.partial(_enhance, dulled=_mean_grey),
     "Sharpness": functools.partial(_enhance, dulled=_smoothed),

@@ -77,18 +77,7 @@ def open_files(
         need_train: Without it, the training split only lends its class names, and `root` may be the split.
         val_split: The split to validate on. By default `val`, or else `test`.
     """
-    train_location, val_location = layouts.locate(root, "train"), layouts.locate(root, val_split or "val")
-    remark = f", validating on {val_split}" if val_split else ""
-    # Among other folders, and with no training split, `test` may be the name of a class.
-    if not (val_location or val_split) and (train_location or len(layouts.folders_in(root)) <= 1):
-        val_location = layouts.locate(root, "test")
-        remark = ", validating on test, as there is no val" if val_location else ""
-    if need_train and train_location is None:
-        raise layouts.missing_split(root, "train")
-    if val_location is None:
-        if train_location or val_split or layouts.parquet_files(root):
-            raise layouts.missing_split(root, val_split or "val")
-        val_location = Location(Layout.FOLDERS, [root])
+    train_location, val_location, val_name = layouts.find_splits(root, val_split, need_train=need_train)
     val = _scan(root, val_location, "validation")
     train = _scan(root, train_location, "training") if need_train and train_location else None
 
@@ -108,7 +97,9 @@ def open_files(
         base = scanned.location.base
         return FileSplit(scanned.index, str(base), os.path.relpath(base, root), labels, max_pixels)
 
-    layout = " and ".join(dict.fromkeys(split.location.layout for split in (train, val) if split)) + remark
+    layout = " and ".join(dict.fromkeys(split.location.layout for split in (train, val) if split))
+    if val_name:
+        layout += f", validating on {val_name}" + ("" if val_split else ", as there is no val")
     layout += f", validation labels from {val.label_file.name}" if val.label_file else ""
     splits = labelled(train) if train else None, labelled(val)
     return Dataset(str(root), layout, classes, *splits, indexed_heads=_indexed_heads(classes, train or val))

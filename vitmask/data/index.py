@@ -36,8 +36,6 @@ _EXPECTED = re.compile(r"(?i:thumbs\.db|desktop\.ini)|Icon\r|.*_boxes\.txt|val_a
 _NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".cls")  # there may be a million, so they are not opened
 _MAX_TAR_PADDING = 4 << 20
 
-Opener = Callable[[], IO[bytes] | None]
-
 
 @dataclass(frozen=True)
 class Index:
@@ -132,6 +130,7 @@ class Scanner:
             if (real := os.path.realpath(entry)) not in above:  # or it is a link back to a parent
                 for child in self._entries(entry.path):
                     self._add_tree(child, f"{name}/{child.name}", label, (*above, real))
+        # Opening a pipe would wait for ever.
         elif is_image(name, lambda: open(entry, "rb") if entry.is_file() else None):  # noqa: SIM115
             self.add(name, label)
         else:
@@ -182,7 +181,7 @@ def class_of(entry: os.DirEntry[str]) -> str | None:
     return unicodedata.normalize("NFC", name)  # macOS spells accents in another way
 
 
-def is_image(name: str, open_file: Opener) -> bool:
+def is_image(name: str, open_file: Callable[[], IO[bytes] | None]) -> bool:
     """Decided by its extension, so that a damaged image is reported when it is read, or else by content."""
     if is_image_name(name):
         return True

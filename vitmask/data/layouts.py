@@ -61,6 +61,23 @@ class Location:
         return scanner.finish()
 
 
+def find_splits(
+    root: Path, val_split: str | None, *, need_train: bool
+) -> tuple[Location | None, Location, str | None]:
+    """The training split, the validation split, and the latter's name if it is not the usual one."""
+    train, val = locate(root, "train"), locate(root, val_split or "val")
+    if need_train and train is None:
+        raise _missing_split(root, "train")
+    if val:
+        return train, val, val_split
+    # Among other folders, and with no training split, `test` may be the name of a class.
+    if not val_split and (train or len(_folders_in(root)) <= 1) and (test := locate(root, "test")):
+        return train, test, "test"
+    if train or val_split or parquet_files(root):
+        raise _missing_split(root, val_split or "val")
+    return None, Location(Layout.FOLDERS, [root]), None  # the root is the split itself
+
+
 def locate(root: Path, split: str) -> Location | None:
     """Where `root` holds the split of that name, in any layout that can be read in place."""
     if manifest := read_manifest(root):
@@ -69,7 +86,7 @@ def locate(root: Path, split: str) -> Location | None:
     names = (*_spellings(split), f"ilsvrc2012_img_{split}")
     # The root may be anywhere along Kaggle's path.
     for parent in (root.joinpath(*_KAGGLE[depth:]) for depth in range(len(_KAGGLE), -1, -1)):
-        folders = folders_in(parent) if parent.is_dir() else {}
+        folders = _folders_in(parent) if parent.is_dir() else {}
         if folder := next((folders[name] for name in names if name in folders), None):
             tars = sorted(folder.glob("[!.]*.tar"))
             if tars and not any(re.fullmatch(r"n\d{8}", tar.stem) for tar in tars):  # those hold a class each
@@ -81,8 +98,7 @@ def locate(root: Path, split: str) -> Location | None:
     return Location(Layout.SHARDS, shards) if shards else None
 
 
-def missing_split(root: Path, split: str) -> DataError:
-    """The error for a split that `locate` did not find."""
+def _missing_split(root: Path, split: str) -> DataError:
     if parquet_files(root):
         return DataError(
             f"{root} holds parquet files, which cannot be read in shuffled order. "
@@ -97,7 +113,7 @@ def missing_split(root: Path, split: str) -> DataError:
     )
 
 
-def folders_in(parent: Path) -> dict[str, Path]:
+def _folders_in(parent: Path) -> dict[str, Path]:
     """The visible subfolders, by their names in lower case."""
     return {entry.name.lower(): Path(entry.path) for entry in visible_entries(parent) if entry.is_dir()}
 
@@ -133,9 +149,9 @@ def find_labels(root: Path, images: Path) -> tuple[Path, dict[str, str]] | None:
 
 def _read_table(path: Path) -> dict[str, str]:
     """Kaggle's table, which has a header, or Tiny ImageNet's, which has none."""
-    columns = ["ImageId", "PredictionString"]
+    columns, has_header = ["imageid", "predictionstring"], path.name == SOLUTION
     form = (
-        f"the header {','.join(columns)} on top" if path.name == SOLUTION else "an image and its class a row"
+        "the header ImageId,PredictionString on top" if has_header else "an image and its class on each row"
     )
     remedy = f"Download it again, or save it as UTF-8 CSV with {form}."
     try:
@@ -145,9 +161,9 @@ def _read_table(path: Path) -> dict[str, str]:
         rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
     except (UnicodeError, csv.Error) as error:
         raise DataError(f"Cannot read {path}: {error}. {remedy}") from None
-    header = rows.pop(0) if rows and path.name == SOLUTION else columns
+    header = [cell.lower() for cell in rows.pop(0)] if rows and has_header else columns
     if not set(columns) <= set(header):
-        raise DataError(f"{path} starts with {delimiter.join(header)[:80]!r}. {remedy}")
+        raise DataError(f"{path} starts with {lines[0][:80]!r}. {remedy}")
     labels: dict[str, str] = {}
     for row in rows:
         image, prediction = map(dict(zip(header, row, strict=False)).get, columns)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from vitmask.data.dataset import Dataset
+from vitmask.data.dataset import Dataset, spread
 from vitmask.data.decoding import UnreadableImageError
 from vitmask.data.device_augment import Edit, Planner
 from vitmask.errors import ConfigError
@@ -24,7 +24,6 @@ _CROP_RATIOS = 3 / 4, 4 / 3
 _ERASED_AREA, _ERASED_RATIOS = (0.02, 1 / 3), (0.3, 1 / 0.3)
 _MAX_ASPECT = 8
 _KEYS = ("mean", "std", "interpolation", "crop_pct")
-_IMAGES_TO_MEASURE = 16
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ def choose_preprocessing(
 
 def _common_size(dataset: Dataset) -> Size | None:
     """The size of the images, if a spread of them all have the same."""
-    count, sizes = len(dataset.val.labels), set()
-    for index in range(0, count, -(-count // _IMAGES_TO_MEASURE)):
+    sizes = set()
+    for index in spread(len(dataset.val.labels), at_most=16):
         with suppress(UnreadableImageError):
             sizes.add(dataset.val.pixels(index).shape[:2])
     return sizes.pop() if len(sizes) == 1 else None
