@@ -53,7 +53,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]
             f"{CHECKPOINT_FORMAT}. Upgrade vitmask."
         )
     # The first release wrote format 1 without these keys.
-    about = {"attention": None, **checkpoint["vitmask"]}
+    about: dict[str, Any] = {"attention": None, **checkpoint["vitmask"]}
     about["preprocessing"] = {"size": None, "prepared": False, **about["preprocessing"]}
     return {"callbacks": None, "stop_requested": False, **checkpoint, "vitmask": about}
 
