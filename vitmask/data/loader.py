@@ -16,7 +16,7 @@ from vitmask.data.batches import Batch, Batches, Order
 from vitmask.data.transforms import Transform
 from vitmask.distributed import resources
 from vitmask.distributed.signals import exit_with_parent, stop_signals_blocked
-from vitmask.settings.limits import MAX_WORKERS
+from vitmask.settings.validation import MAX_WORKERS
 
 _MEMORY_FOR_WORKERS = 0.5  # the share that their batches may take, unless data.workers is set
 _BATCHES_PER_WORKER = 4  # two that wait, each in shared and then in pinned memory

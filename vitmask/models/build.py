@@ -19,7 +19,7 @@ from vitmask.models.native import example_input
 from vitmask.models.weights import read_weights
 from vitmask.settings import ModelSettings, Settings
 from vitmask.settings.keys import unknown_key
-from vitmask.settings.limits import MAX_PATCHES
+from vitmask.settings.validation import MAX_PATCHES
 from vitmask.targets import Instantiate, parameters_of
 
 MICRO = "vit_micro"

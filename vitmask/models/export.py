@@ -10,7 +10,7 @@ import timm
 import torch
 from torch import nn
 
-from vitmask.attention.parameters import is_in_backend
+from vitmask.attention.sites import is_in_backend
 from vitmask.errors import WeightsError
 from vitmask.models.build import build_model, stated_input, timm_arguments
 from vitmask.models.weights import Weights

@@ -12,7 +12,7 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import VisionTransformer, naflexvit
 from torch import Tensor, nn
 
-from vitmask.attention.parameters import BACKEND, is_in_backend
+from vitmask.attention.sites import BACKEND, is_in_backend
 from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, imagenet_classes
 from vitmask.data.dataset import Dataset
 from vitmask.errors import ConfigError, DataError, WeightsError

@@ -84,10 +84,8 @@ class ImageDataModule(LightningDataModule):
             order = Order(len(dataset.train.labels), size, self.seed, self.augment.repeats)
             batches = Batches(dataset.train, self.transform, self.outputs)
             self.training = TrainingBatches(batches, order, rank, world, accumulate)
-        batches, per_pass = (
-            Batches(dataset.val, self.transform, self.outputs),
-            max(1, size // (world * accumulate)),
-        )
+        batches = Batches(dataset.val, self.transform, self.outputs)
+        per_pass = max(1, size // (world * accumulate))
         self.validation = ValidationBatches(batches, self.validation_images, rank, world, per_pass)
 
         resources, batch_bytes = RankResources.measure(per_node), per_pass * self.transform.image_bytes
