@@ -132,7 +132,7 @@ def _by(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]
 
 def _backend_names(runs: list[Run]) -> dict[Run, str]:
     """Each run's title, with a hash where one title covers different code or options."""
-    names = {}
+    names: dict[Run, str] = {}
     for title, alike in _by(runs, lambda run: run.title).items():
         codes = [run.record["attention"] for run in alike]
         # A fingerprint that covers a whole file stands for the same code as the finer ones from that file.
