@@ -24,7 +24,8 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-Work, Clock = Callable[[], object], Callable[[], float]
+Work = Callable[[], object]
+Clock = Callable[[], float]
 _MIN_TURN_SECONDS = 0.05
 
 

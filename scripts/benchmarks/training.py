@@ -152,26 +152,21 @@ def _share_of_watch(sizes: dict[str, Any], *, steps: int, batch: int) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     images = torch.randn(batch, 3, sizes["img_size"], sizes["img_size"], device=DEVICE)
     labels = torch.arange(batch, device=DEVICE) % 10
-    inside = 0.0
-
-    def clocked(work: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        nonlocal inside
-        started = time.perf_counter()
-        work(*args, **kwargs)
-        inside += time.perf_counter() - started
-
+    marks = []  # the loop's own work lies between the first two, the next two, and so on
+    optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))  # it follows watch's hook
     with scratch_folder() as folder:
-        watched, started = watch(model, folder / "run"), time.perf_counter()
-        clocked(watched.__enter__)
-        for step in range(1, steps + 1):
-            loss = F.cross_entropy(model(images), labels)
-            optimizer.zero_grad()
-            loss.backward()
-            clocked(watched.before_optimizer_step)  # which the optimiser's hook would call
-            optimizer.step()
-            clocked(watched.log, {"train/loss": loss}, step=step)
-        clocked(watched.__exit__, None, None, None)
-        return inside / (time.perf_counter() - started - inside)
+        started = time.perf_counter()
+        with watch(model, folder / "run") as watched:
+            for step in range(1, steps + 1):
+                marks.append(time.perf_counter())
+                loss = F.cross_entropy(model(images), labels)
+                optimizer.zero_grad()
+                loss.backward()
+                marks.append(time.perf_counter())
+                optimizer.step()
+                marks.append(time.perf_counter())
+                watched.log({"train/loss": loss}, step=step)
+        return (time.perf_counter() - started) / (sum(marks[1::2]) - sum(marks[::2])) - 1
 
 
 def sweep(rounds: int = 1, peer: Path | None = None) -> dict[str, float]:

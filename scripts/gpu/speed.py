@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 from benchmarks.attention import BATCH_BY_TOKENS, WIDTH, arguments, forward_and_backward, kernel_of
 from benchmarks.measuring import DTYPES, ON_GPU, Timing, Work, in_turns
@@ -12,21 +13,15 @@ from gpu.steps import Row, in_brief
 from vitmask.attention import masked_safe, sdpa
 from vitmask.attention.backends.masked_safe.dispatch import choose
 from vitmask.attention.backends.masked_safe.kernel import KernelCall
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for, using_tiles
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, overrides, tiles_for
 
 TARGETS = {"plain": 0.9, "padded": 1.3, "bias": 1.3}  # times the fastest fused kernel
 TILED_TOKENS = (197, 1024) if ON_GPU else (17,)
 _BATCHES = {tokens: BATCH_BY_TOKENS[tokens] for tokens in (197, 576, 1024)} if ON_GPU else {17: 2}
-_CANDIDATES = (
-    Tiles(64, 32, 4, 3),
-    Tiles(64, 64, 4, 2),
-    Tiles(64, 64, 4, 3),
-    Tiles(64, 128, 4, 3),
-    Tiles(128, 32, 4, 3),
-    Tiles(128, 32, 8, 3),
-    Tiles(128, 64, 4, 3),
-    Tiles(128, 64, 8, 3),
-)
+_CANDIDATES = [
+    *(Tiles(64, step, 4, stages) for step, stages in [(32, 3), (64, 2), (64, 3), (128, 3)]),
+    *(Tiles(128, step, warps, 3) for step in (32, 64) for warps in (4, 8)),
+]
 _FUSED = ("flash", "efficient", "cudnn")
 _ROUNDS = 5 if ON_GPU else 1
 _SAME_GRADIENT = 0.02  # two tilings round differently in half precision
@@ -72,7 +67,7 @@ def tile_sizes(kernel: str, tokens: int, timed: bool = True) -> Iterator[Row]:
     expected, in_use = work(), kernel_of(call)
 
     def with_tiles(tiles: Tiles) -> tuple[Tensor, ...]:
-        with using_tiles(**{kernel: tiles}):
+        with mock.patch.dict(overrides, {kernel: tiles}):
             return work()
 
     works: dict[str, Work] = {}

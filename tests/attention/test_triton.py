@@ -1,4 +1,7 @@
-"""Triton reads TRITON_INTERPRET when it is imported, so each way of running it gets its own process."""
+"""The Triton kernels: their results, the machine code that they compile to, and their launches.
+
+Triton reads TRITON_INTERPRET when it is imported, so each way of running it gets its own process.
+"""
 
 import json
 import os
@@ -10,9 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, tiles_for, using_tiles
-from vitmask.errors import AttentionError
 
 triton = pytest.importorskip("triton")
 from tests.attention.compile_kernels import AbsentGpu, call_of  # noqa: E402
@@ -81,7 +81,8 @@ def compiled(architecture, variants, cache):
 @pytest.mark.parametrize(
     ("architecture", "variants"),
     [
-        pytest.param(90, ["bfloat16:72:197", "bfloat16:64:197:learned:dropout"], id="90"),
+        pytest.param(80, ["bfloat16:72:197"], id="80"),
+        pytest.param(90, ["bfloat16:64:197:learned:dropout"], id="90"),
         *(
             pytest.param(architecture, variants, marks=pytest.mark.slow, id=f"{architecture}-{name}")
             for architecture in (80, 90)
@@ -165,18 +166,3 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_choose(monkeypatch):
         assert len(set(map(tuple, first))) == len(calls)
     finally:
         launch._launcher_for.cache_clear()
-
-
-def test_tiles_are_set_for_a_block_and_checked():
-    usual, mine = tiles_for("forward", torch.bfloat16, 64), Tiles(128, 64, 8, 3)
-    with using_tiles(forward=mine):
-        assert (
-            tiles_for("forward", torch.bfloat16, 64) == mine != tiles_for("key_gradient", torch.bfloat16, 64)
-        )
-    assert tiles_for("forward", torch.bfloat16, 64) == usual
-    for wrong, message in [
-        ({"backward": mine}, "query_gradient"),
-        ({"forward": Tiles(48, 64, 4, 3)}, "powers"),
-    ]:
-        with pytest.raises(AttentionError, match=message), using_tiles(**wrong):
-            pass

@@ -1,7 +1,7 @@
 """The Triton kernels against float64. test_triton.py runs these on a GPU, or in Triton's interpreter."""
 
 import os
-from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.attention.test_masked_safe_differential import check_call, formula, r
 from vitmask.attention import masked_safe
 from vitmask.attention.backends.masked_safe import dispatch
 from vitmask.attention.backends.masked_safe.triton import launch
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, using_tiles
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, overrides
 from vitmask.errors import AttentionError
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,7 +28,7 @@ def tiles_of(own, step):
     sizes = dict.fromkeys(
         ("forward", "query_gradient", "key_gradient", "bias_gradient"), Tiles(own, step, 4, 3)
     )
-    return using_tiles(**sizes) if INTERPRETED else nullcontext()
+    return mock.patch.dict(overrides, sizes if INTERPRETED else {})
 
 
 def full_of_junk(*arguments, new_empty=torch.Tensor.new_empty, **options):
@@ -259,11 +259,10 @@ def test_other_calls_take_the_portable_kernel_and_say_why(caplog):
     assert "no mask in torch.float64" in caplog.text
 
 
-@slow
 def test_it_passes_its_self_test_and_a_wrong_kernel_does_not(monkeypatch):
     monkeypatch.setattr(dispatch, "self_test", SELF_TEST)
     mask = bias(9, 11).to(DEVICE)
-    with tiles_of(256, 64):
+    with tiles_of(256, 128):
         assert kernel_of(*qkv(), attn_mask=mask, is_causal=True, dropout_p=0.1) == "triton"
         forward = launch.forward
         monkeypatch.setattr(launch, "forward", lambda call: forward(call._replace(scale=1.01 * call.scale)))

@@ -25,7 +25,7 @@ from vitmask.attention.backends.masked_safe.triton.backward import (
 )
 from vitmask.attention.backends.masked_safe.triton.forward import forward_kernel
 from vitmask.attention.backends.masked_safe.triton.masks import survey_kernel
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, chosen, tiles_for
+from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, overrides, tiles_for
 
 name = "triton"
 
@@ -152,7 +152,8 @@ def _launcher(call: KernelCall, *others: Tensor) -> Launcher:
     """The launcher for all that Triton specialises on: the options, and each tensor's sizes and alignment."""
     tensors = call.query, call.key, call.value, call.mask, call.seeds, *others
     layouts = [None if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for t in tensors]
-    return _launcher_for(call.query.get_device(), call.dropout_p, call.is_causal, *chosen.items(), *layouts)
+    options = call.query.get_device(), call.dropout_p, call.is_causal, *overrides.items()
+    return _launcher_for(options, *layouts)
 
 
 @functools.lru_cache(maxsize=1024)
