@@ -110,11 +110,12 @@ def test_each_kind_of_step_with_torch_alone(tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_flow(tmp_path):
-    from vitmask.attention.registry import BUILT_IN
-
     code, table, statuses = rehearse(tmp_path, "--minutes", "30")
     assert code == 0, table
-    for backend in BUILT_IN.keys() - {"control"}:
+    for backend in {path.stem for path in (SCRIPTS.parent / "configs/attention").iterdir()} - {
+        "control",
+        "custom",
+    }:
         assert {statuses[f"{kind} {backend}"] for kind in ("check", "probes", "train")} <= {"pass", "warn"}
     assert [status for name, status in statuses.items() if name.startswith("vitmask train")] == ["pass"] * 4
     assert sum(name.startswith("speed") for name in statuses) == 9
@@ -127,7 +128,6 @@ def test_a_fast_kernel_that_cannot_start_fails_with_the_reason(tmp_path):
     assert "did not build" in table
 
 
-@pytest.mark.slow
 def test_a_run_that_is_out_of_time_fails_and_still_reports(tmp_path):
     code, table, statuses = rehearse(tmp_path, "--minutes", "0.001")
     assert code == 1
@@ -135,7 +135,6 @@ def test_a_run_that_is_out_of_time_fails_and_still_reports(tmp_path):
     assert set(statuses.values()) == {"TIMEOUT"}
 
 
-@pytest.mark.slow
 def test_without_a_gpu_it_says_so(tmp_path):
     done = python(SCRIPTS / "first_gpu.py", "--out", tmp_path / "gpu.json", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2

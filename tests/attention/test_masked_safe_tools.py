@@ -106,7 +106,6 @@ def test_jacobians_by_batched_backward_passes():
     torch.testing.assert_close(torch.autograd.functional.jacobian(ours, query, vectorize=True), expected)
 
 
-@pytest.mark.slow
 def test_transforms_compile():
     def each(attend):
         return torch.func.vmap(torch.func.grad(squared(attend)))
