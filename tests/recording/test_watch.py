@@ -169,6 +169,9 @@ def test_a_nan_is_traced_before_it_reaches_the_weights(stops, tmp_path):
     else:
         fit(model, watch(model, tmp_path, stop_on_nan=False), spoil=spoil)
     assert record(tmp_path)["status"] == ("failed" if stops else "finished")
+    assert record(tmp_path)["non_finite"]["remedy"].startswith(
+        "use swap_attention(model, masked_safe), which"
+    )
     assert answers(tmp_path)[tmp_path.name]["answer"] == "non-finite"
     if stops:
         write_report(compare([tmp_path]), tmp_path)
@@ -180,9 +183,10 @@ def test_a_loop_with_little_to_go_on_is_told_so(tmp_path, capfd):
     with watch(model, tmp_path / "a", name="by hand") as run:
         average = copy.deepcopy(model)
         model(batch(1)[0]).sum().backward()
-        run.log({"val/top1": 0.8}, step=1)
-        average(batch(1)[0])
-        assert run._hook.latest.module is model
+        run.log({"train/loss": 1.0})
+        average(batch(1)[0])  # a copy's pass is no step
+        run.log({"val/top1": 0.8})
+    assert [row["step"] for row in rows(tmp_path / "a")] == [1, 1]
     assert "nothing to probe" in capfd.readouterr().err
     found = answers(tmp_path)["by hand"]
     assert found["answer"] == "unknown"
@@ -194,7 +198,9 @@ def test_a_directory_is_never_overwritten_but_can_be_resumed(tmp_path):
     fit(model, watch(model, tmp_path))
     with pytest.raises(RunError, match="resume=True"):
         fit(model, watch(model, tmp_path))
+    before = record(tmp_path)
     fit(model, watch(model, tmp_path, resume=True), range(3, 7))
+    assert all(record(tmp_path)[key] == before[key] for key in ("id", "start"))
     assert [row["step"] for row in rows(tmp_path, "train/loss")] == [1, 2, 3, 4, 5, 6]
     assert list(probes(tmp_path)) == [1, 3, 6]
 
@@ -205,6 +211,32 @@ def test_mistakes_and_the_loops_own_error(tmp_path):
     assert record(tmp_path)["status"] == "failed"
     with pytest.raises(RunError, match="inside the block"):
         run.log({"train/loss": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [(KeyboardInterrupt(), "interrupted"), (SystemExit(1), "interrupted"), (SystemExit(0), "finished")],
+)
+def test_a_loop_that_is_left_keeps_its_rows_and_says_how(ending, status, tmp_path):
+    def leave(step, patches):
+        if step == 3:
+            raise ending
+        return patches
+
+    with pytest.raises(type(ending)):
+        fit(model := Net(), watch(model, tmp_path), spoil=leave)
+    assert (record(tmp_path)["status"], record(tmp_path)["steps"], len(rows(tmp_path))) == (status, 2, 2)
+
+
+def test_a_trace_that_fails_does_not_hide_the_nan(tmp_path):
+    def only_in_training(module, inputs):
+        assert module.training, "no eval mode"
+
+    (model := Net()).head.register_forward_pre_hook(only_in_training)
+    with pytest.raises(
+        NonFiniteError, match=r"step 1\. It could not be traced \(AssertionError: no eval mode"
+    ):
+        fit(model, watch(model, tmp_path), spoil=lambda step, patches: patches * torch.nan)
 
 
 def loader(steps):

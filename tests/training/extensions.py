@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import lightning
@@ -16,11 +16,6 @@ from torch import nn
 from torchvision import transforms
 
 from vitmask.data.sources.sample import open_sample
-
-
-class Echo(lightning.Callback):
-    def on_train_batch_end(self, trainer, module, *batch):
-        self.log("my/loss", trainer.callback_metrics["train/loss"])
 
 
 class Counter(lightning.Callback):
@@ -35,6 +30,7 @@ class Counter(lightning.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.counts["batches"] += 1
         seen = {"batches": self.counts["batches"], "index": batch_idx, "global_step": trainer.global_step}
+        seen["loss"] = trainer.callback_metrics.get("train/loss", 0)
         self.log_dict({f"my/{name}": float(value) for name, value in seen.items()})
 
     def on_validation_epoch_end(self, trainer, module):
@@ -75,65 +71,45 @@ class Interrupt(lightning.Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
-class Hang(lightning.Callback):
-    """One rank never starts the step after this one."""
-
-    def __init__(self, step, rank):
-        self.place = step, rank
-
-    def on_train_batch_start(self, trainer, *rest):
-        if (trainer.global_step, trainer.global_rank) == self.place:
-            (Path(trainer.default_root_dir) / "hanging").touch()
-            time.sleep(600)
-
-
 class Reads(torch.overrides.TorchFunctionMode):
-    """Notes each call that needs a tensor's values on the host, and the file that makes it."""
+    """Notes each call that needs the values of a tensor which, on a GPU, would be on the device."""
 
-    NAMES = (
-        "item",
-        "tolist",
-        "cpu",
-        "numpy",
-        "nonzero",
-        "equal",
-        "__bool__",
-        "__float__",
-        "__int__",
-        "__index__",
-    )
+    NAMES = "item tolist cpu numpy nonzero equal __bool__ __float__ __int__ __index__"
 
     def __init__(self):
         super().__init__()
-        self.found = []
+        self.found, self.on_the_host = [], []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if (name := getattr(function, "__name__", "")) in self.NAMES:
-            self.found.append(f"{Path(sys._getframe(1).f_code.co_filename).name}: {name}")
-        return function(*args, **kwargs or {})
+        name = getattr(function, "__name__", "")
+        if name in self.NAMES.split() and not any(args[0] is tensor for tensor in self.on_the_host):
+            self.found.append(f"{name} in {sys._getframe(1).f_code.co_qualname}")
+        result = function(*args, **kwargs or {})
+        if function is torch.tensor and "device" not in (kwargs or {}):
+            self.on_the_host.append(result)
+        return result
 
 
 class Tally(lightning.Callback):
-    """Writes the reads and the collectives from the start of one step to the start of the next."""
-
-    def __init__(self, step):
-        self.step, self.reads, self.profiler = step, Reads(), None
+    """Logs each step's reads and collectives, from its start to the next step's, in tally.jsonl."""
 
     def setup(self, trainer, module, stage):
         module.model.register_buffer("constant", torch.ones(3), persistent=False)
+        self.counting = ExitStack()
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx % trainer.accumulate_grad_batches or not trainer.is_global_zero:
-            return
-        if trainer.global_step == self.step:
-            self.profiler = torch.autograd.profiler.profile().__enter__()
-            self.reads.__enter__()
-        elif trainer.global_step == self.step + 1:
-            self.reads.__exit__(None, None, None)
-            self.profiler.__exit__(None, None, None)
-            sent = [event.name for event in self.profiler.function_events if event.name.startswith("gloo:")]
-            tally = {"collectives": sent, "reads": self.reads.found}
-            (Path(trainer.default_root_dir) / "tally.json").write_text(json.dumps(tally))
+        if batch_idx % trainer.accumulate_grad_batches == 0 and trainer.is_global_zero:
+            self.counting.close()
+            if 2 <= trainer.global_step < trainer.max_steps - 1:  # DDP settles in the first two
+                self.counting.enter_context(self.count(trainer.global_step + 1, trainer.default_root_dir))
+
+    @contextmanager
+    def count(self, step, folder):
+        with torch.autograd.profiler.profile() as profiler, Reads() as reads:
+            yield
+        sent = [event.name for event in profiler.function_events if event.name.startswith("gloo:")]
+        with (Path(folder) / "tally.jsonl").open("a") as file:
+            print(json.dumps({"step": step, "collectives": sent, "reads": reads.found}), file=file)
 
 
 class Lines(Logger):
@@ -190,7 +166,10 @@ FORMS = {
 
 def fashion(form="pil", count=6000):
     sample = open_sample()
-    return Items(sample.train, count, FORMS[form]), Items(sample.val, 60, FORMS[form])
+    train = Items(sample.train, count, FORMS[form])
+    if count == len(sample.train.labels):  # otherwise every item is read for its label
+        train.targets = sample.train.labels
+    return train, Items(sample.val, 60, FORMS[form])
 
 
 def split_at_random():

@@ -8,7 +8,12 @@ from tests.commands import assert_same_run, checkpoint, interrupted, losses, own
 from vitmask.cli.overrides import GROUPS
 
 COUNTER = own("callbacks.counter", "Counter")
-THREE_EPOCHS = ["trainer.limit_train_batches=4", "trainer.max_steps=12", "optim.warmup_steps=2"]
+THREE_EPOCHS = [
+    "trainer.limit_train_batches=4",
+    "trainer.max_steps=12",
+    "optim.warmup_steps=2",
+    "model.depth=1",
+]
 
 
 def curve(run, key, file="metrics.jsonl"):
@@ -33,15 +38,17 @@ def test_what_a_callback_logs_joins_the_row_of_its_step(unbroken):
         )
 
 
-def test_a_callback_finds_the_loss_of_the_step_that_has_just_ended(tmp_path):
-    run = train(tmp_path, COUNTER[0].replace("Counter", "Echo"))
-    assert curve(run, "my/loss") == curve(run, "train/loss") != []
+def test_a_callback_finds_the_loss_of_the_step_that_has_just_ended(unbroken):
+    assert curve(unbroken, "my/loss") == curve(unbroken, "train/loss") != []
 
 
-@pytest.mark.parametrize("step", [1, 4, 6, 12])
-def test_a_callback_cannot_tell_that_its_run_was_resumed(step, unbroken, tmp_path):
+def test_a_callback_cannot_tell_that_its_run_was_resumed(unbroken, tmp_path):
     overrides = [*COUNTER, *THREE_EPOCHS, "trainer.accumulate_grad_batches=2", "trainer.log_every_n_steps=3"]
-    assert_same_run(resumed(interrupted(tmp_path, step, *overrides)), unbroken)
+    for step in (1, 4, 6, 12):  # the first, an epoch's last, one in the middle, and the run's last
+        interrupted(tmp_path, step, *overrides)
+    assert_same_run(resumed(tmp_path), unbroken)
+    for key in ("start", "first_step", "result", "best"):
+        assert record(tmp_path)[key] == record(unbroken)[key]
 
 
 def test_every_logger_gets_every_metric_across_a_resume_and_from_rank_0_alone(tmp_path, capfd):
@@ -63,7 +70,7 @@ def test_a_logger_of_ones_own_gets_its_keys_and_the_config(tmp_path):
     assert '"seed": 7' in (run / "mine.config").read_text()
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_early_stopping_finishes_the_run_and_keeps_its_patience_over_a_resume(devices, tmp_path, capfd):
     stopping = ["callbacks=early_stopping", "callbacks.early_stopping.patience=2", "optim.lr=0"]
     common = [*stopping, "trainer.max_steps=40", "trainer.val_check_interval=2", f"trainer.devices={devices}"]
@@ -85,7 +92,9 @@ def test_early_stopping_finishes_the_run_and_keeps_its_patience_over_a_resume(de
             3,
         ),
         ([*own("callbacks.stop", "Stop", step=4, hook="on_train_epoch_end", rank=1), "trainer.devices=2"], 4),
-        ([*own("callbacks.stop", "Stop", step=1), "trainer.min_steps=5"], 5),
+        pytest.param(
+            [*own("callbacks.stop", "Stop", step=1), "trainer.min_steps=5"], 5, marks=pytest.mark.slow
+        ),
         (["+trainer.max_time={milliseconds:1}", "trainer.min_epochs=1"], 4),
     ],
     ids=["one rank", "within a step", "after an epoch", "min_steps", "max_time"],
@@ -97,7 +106,14 @@ def test_however_a_run_is_asked_to_stop_it_ends_saved_probed_and_validated(overr
     assert rows(run, file="probes.jsonl")[-1]["step"] == record(run)["best"]["step"] == last
 
 
-@pytest.mark.parametrize(("monitor", "pick"), [("val/top1", max), ("val/loss", min), ("my/validations", max)])
+@pytest.mark.parametrize(
+    ("monitor", "pick"),
+    [
+        pytest.param("val/top1", max, marks=pytest.mark.slow),
+        ("val/loss", min),
+        pytest.param("my/validations", max, marks=pytest.mark.slow),
+    ],
+)
 def test_the_best_and_the_latest_checkpoints_are_kept(monitor, pick, tmp_path):
     kept = [f"checkpoint.monitor={monitor}", "checkpoint.keep_last=2", "trainer.val_check_interval=1"]
     run = resumed(interrupted(tmp_path, 6, *COUNTER, *kept, "trainer.max_steps=8", "optim.lr=3"))

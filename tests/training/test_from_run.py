@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -41,7 +42,9 @@ def test_more_steps_with_each_of_several_backends(parent, tmp_path):
     assert losses(ours) == pytest.approx(losses(theirs), abs=1e-5)
     assert record(ours)["config"]["attention"] == DEFAULTS["attention"] | {"name": "masked_safe"}
     assert record(ours)["config"]["augment"] == record(parent)["config"]["augment"]
-    assert (sweep / "comparison.json").exists()
+    first_weights = [record(run)["start"]["fingerprint"] for run in (ours, theirs, parent)]
+    assert first_weights[0] == first_weights[1] != first_weights[2]
+    assert json.loads((sweep / "comparison.json").read_text())["backends"]["masked_safe"]["answer"] == "luck"
 
 
 def test_the_new_optimiser_settings_count(parent, tmp_path, capfd):

@@ -22,12 +22,10 @@ NET = [*own("model", "Net", width=12), "model.act._target_=torch.nn.GELU", "mode
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
-def test_a_model_of_ones_own_trains_resumes_and_is_scored_only_when_named(tmp_path, capfd):
-    common = [*NET, "attention=masked_safe", "trainer.devices=2"]
-    run = train(tmp_path / "run", *common)
+def test_a_model_of_ones_own_trains_and_is_scored_only_when_named(tmp_path, capfd):
+    run = train(tmp_path / "run", *NET, "attention=masked_safe")
     assert checkpoint(run)["state_dict"]["out.weight"].shape == (10, 12)
     assert "Model: Net" in capfd.readouterr().out
-    assert_same_run(resumed(interrupted(tmp_path / "again", 2, *common)), run)
 
     scoring = ["eval", f"model.weights={run}", "data.batch_size=12", "trainer.limit_val_batches=5"]
     scoring += ["trainer.accelerator=cpu", f"hydra.run.dir={tmp_path / 'scored'}"]
@@ -63,7 +61,9 @@ def on_the_sample(tmp_path_factory):
     return train(tmp_path_factory.mktemp("sample"), "augment.flip=0.5", "augment.mixup=0.2")
 
 
-@pytest.mark.parametrize("form", ["pil", "array", "uint8", "float"])
+@pytest.mark.parametrize(
+    "form", ["pil", "float", *(pytest.param(form, marks=pytest.mark.slow) for form in ("array", "uint8"))]
+)
 def test_datasets_of_ones_own_train_as_the_same_images_do_from_the_sample(form, on_the_sample, tmp_path):
     run = train(tmp_path, *own("data", "fashion", form=form), "augment.flip=0.5", "augment.mixup=0.2")
     assert losses(run) == pytest.approx(losses(on_the_sample), abs=1e-5)
@@ -71,12 +71,10 @@ def test_datasets_of_ones_own_train_as_the_same_images_do_from_the_sample(form, 
     assert record(run)["config"]["data"]["name"] == "custom"
 
 
-def test_a_dataset_that_draws_by_itself_still_resumes_exactly(tmp_path):
-    whole = train(tmp_path / "whole", *own("data", "split_at_random"), "trainer.devices=2")
-    run = interrupted(
-        tmp_path / "run", 2, *own("data", "split_at_random"), "trainer.devices=2", "data.workers=1"
-    )
-    assert_same_run(resumed(run), whole)
+def test_ones_own_model_on_a_dataset_that_draws_by_itself_still_resumes_exactly(tmp_path):
+    common = [*NET, *own("data", "split_at_random"), "trainer.devices=2"]
+    run = interrupted(tmp_path / "run", 2, *common, "data.workers=1")
+    assert_same_run(resumed(run, "data.workers=0"), train(tmp_path / "whole", *common))
 
 
 @pytest.mark.parametrize(

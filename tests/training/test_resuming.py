@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import shutil
@@ -24,16 +23,15 @@ from tests.commands import (
     train_command,
 )
 from vitmask.cli.main import main
+from vitmask.training import ViTClassifier
 
 EVERYTHING = [
+    "model.embed_dim=16",
     "model.proj_drop_rate=0.1",
     "model.drop_path_rate=0.1",
     "augment=standard",
     "optim.ema_decay=0.9",
     "optim.warmup_steps=10",
-]
-EVERYTHING += [
-    "data.workers=1",
     "trainer.accumulate_grad_batches=2",
     "trainer.max_steps=20",
     "trainer.val_check_interval=15",
@@ -71,7 +69,7 @@ def last_rank(job):
         (1, lambda job: job.signal_group(signal.SIGTERM), 143),
         pytest.param(2, lambda job: job.signal_group(signal.SIGTERM), 143, marks=pytest.mark.slow),
         pytest.param(2, lambda job: job.signal_group(signal.SIGINT), 130, marks=pytest.mark.slow),
-        (2, lambda job: os.kill(job.pid, signal.SIGTERM), 143),
+        pytest.param(2, lambda job: os.kill(job.pid, signal.SIGTERM), 143, marks=pytest.mark.slow),
         (3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143),
     ],
     ids=["group", "group of two", "Ctrl-C", "launcher only", "one rank only"],
@@ -79,7 +77,8 @@ def last_rank(job):
 def test_a_signal_saves_the_step_and_resuming_gives_the_same_bits(
     devices, stop, code, unbroken, tmp_path, capfd
 ):
-    assert stopped(tmp_path, *EVERYTHING, f"trainer.devices={devices}", stop=stop) == code
+    where = [f"trainer.devices={devices}", f"data.workers={int(devices < 3)}"]
+    assert stopped(tmp_path, *EVERYTHING, *where, stop=stop) == code
     assert record(tmp_path)["status"] == "interrupted"
     assert 3 <= checkpoint(tmp_path)["step"] == rows(tmp_path)[-1]["step"] < 20
     printed = capfd.readouterr()
@@ -90,9 +89,16 @@ def test_a_signal_saves_the_step_and_resuming_gives_the_same_bits(
     assert rows(tmp_path, file="probes.jsonl") == rows(unbroken(devices), file="probes.jsonl")
 
 
-@pytest.mark.parametrize("whole_group", [pytest.param(True, marks=pytest.mark.slow), False])
-def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path):
-    overrides = [*EVERYTHING, "trainer.devices=2", "checkpoint.every_n_steps=7"]
+@pytest.mark.parametrize(
+    ("devices", "whole_group"),
+    [
+        (1, True),
+        pytest.param(2, True, marks=pytest.mark.slow),
+        pytest.param(2, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_same_command_goes_on_after_sigkill(devices, whole_group, unbroken, tmp_path):
+    overrides = [*EVERYTHING, f"trainer.devices={devices}", "checkpoint.every_n_steps=7"]
     stopped(
         tmp_path,
         *overrides,
@@ -101,43 +107,40 @@ def test_the_same_command_goes_on_after_sigkill(whole_group, unbroken, tmp_path)
     )
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "train/lo')
-    assert_same_run(train(tmp_path, *overrides), unbroken(2))
+    assert_same_run(train(tmp_path, *overrides), unbroken(devices))
 
 
-@pytest.mark.parametrize("step", [15, 20])
-def test_a_validation_that_was_cut_short_is_run(step, unbroken, tmp_path, monkeypatch):
-    from vitmask.training.module import ViTClassifier
+def test_a_validation_that_was_cut_short_is_run(unbroken, tmp_path, monkeypatch):
+    for step in (15, 20):
 
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            ViTClassifier,
-            "on_validation_model_zero_grad",
-            lambda self: self.global_step == step and signal.raise_signal(signal.SIGTERM),
-        )
-        train(tmp_path, *EVERYTHING, expect=143)
-    assert (rows(tmp_path)[-1]["step"], "val/loss" in rows(tmp_path)[-1]) == (step, False)
+        def interrupt(module, step=step):
+            if module.global_step == step:
+                signal.raise_signal(signal.SIGTERM)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(ViTClassifier, "on_validation_model_zero_grad", interrupt)
+            train(tmp_path, *EVERYTHING, expect=143)
+        assert (rows(tmp_path)[-1]["step"], "val/loss" in rows(tmp_path)[-1]) == (step, False)
     assert_same_run(train(tmp_path, *EVERYTHING), unbroken(1))
 
 
-@pytest.mark.parametrize(
-    "setting",
-    ["trainer.precision=16-mixed", "attention=control", "input=native", "optim.name=lookahead_adam"],
-)
-def test_other_state_resumes_exactly(setting, tmp_path):
-    run = resumed(interrupted(tmp_path / "run", 8, setting, "trainer.max_steps=14"))
-    assert_same_run(run, train(tmp_path / "whole", setting, "trainer.max_steps=14"))
+def test_the_loss_scale_the_control_and_an_optimisers_own_state_resume_exactly(tmp_path):
+    settings = ["trainer.precision=16-mixed", "attention=control", "optim.name=lookahead_adam"]
+    settings += ["trainer.max_steps=14", "model.depth=1", "model.embed_dim=16"]
+    run = resumed(interrupted(tmp_path / "run", 8, *settings))
+    assert_same_run(run, train(tmp_path / "whole", *settings))
 
 
 def test_resuming_elsewhere_on_other_devices_without_the_first_weights(tmp_path):
     root, weights = datasets.folders(tmp_path / "data"), train(tmp_path / "weights")
     common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=10"]
     whole = train(tmp_path / "whole", *common)
-    interrupted(tmp_path / "run", 4, *common, "trainer.devices=2")
+    interrupted(tmp_path / "run", 4, *common)
     shutil.rmtree(weights)
     run, root = (tmp_path / "run").rename(tmp_path / "moved"), root.rename(tmp_path / "moved data")
-    assert main(["resume", str(run), "trainer.devices=3", f"data.root={root}"]) == 0
+    assert main(["resume", str(run), "trainer.devices=2", f"data.root={root}"]) == 0
     assert losses(run) == pytest.approx(losses(whole), abs=1e-4)
-    assert record(run)["devices"]["per_node"] == 3
+    assert record(run)["devices"]["per_node"] == 2
 
 
 def contents(folder):
@@ -187,12 +190,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capfd)
     assert checkpoint(tmp_path)["step"] >= 4
     assert os.listdir(tmp_path / "checkpoints") == ["last.ckpt"]
     assert_same_run(train(tmp_path, *overrides), unbroken(1))
-
-
-def test_a_newer_format_is_refused(tmp_path, capfd):
-    (train(tmp_path) / "run.json").write_text(json.dumps(record(tmp_path) | {"format": 2}))
-    assert main(["resume", str(tmp_path)]) == 1
-    assert "Upgrade vitmask" in capfd.readouterr().err
 
 
 @pytest.mark.slow

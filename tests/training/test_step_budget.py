@@ -1,18 +1,16 @@
 """What one step asks of the host and the network. On a GPU, each wait leaves the device idle."""
 
-import json
-
 import pytest
 
-from tests.commands import own, train
+from tests.commands import own, rows, train
 
 # As on a GPU, the figures are read only now and then, and workers build the batches.
-AS_ON_A_GPU = ["trainer.log_every_n_steps=20", "trainer.devices=2", "probes.enabled=false", "data.workers=1"]
+AS_ON_A_GPU = ["trainer.log_every_n_steps=4", "trainer.devices=2", "probes.enabled=false", "data.workers=1"]
 
 
-def one_step(directory, *overrides):
-    train(directory, *AS_ON_A_GPU, *own("callbacks.tally", "Tally", step=2), *overrides)
-    return json.loads((directory / "tally.json").read_text())
+def steps_3_and_4(directory, *overrides):
+    train(directory, *AS_ON_A_GPU, "trainer.max_steps=5", *own("callbacks.tally", "Tally"), *overrides)
+    return rows(directory, file="tally.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -26,12 +24,14 @@ def one_step(directory, *overrides):
     ],
 )
 def test_a_step_never_waits_for_the_device_and_exchanges_its_gradients_once(overrides, tmp_path):
-    tally = one_step(tmp_path, *overrides)
-    # This model fills one bucket. The second exchange, and the one read, are the hosts' vote on stopping.
-    assert tally == {"collectives": ["gloo:all_reduce"] * 2, "reads": ["ranks.py: tolist"]}
+    usual, reading = steps_3_and_4(tmp_path, *overrides)
+    assert usual["reads"] == []
+    # This model fills one bucket. The second exchange is the hosts' vote on stopping.
+    assert usual["collectives"] == ["gloo:all_reduce"] * 2
+    assert reading["reads"]  # so the count can see a read
 
 
 @pytest.mark.slow
 def test_buffers_that_change_are_still_sent(tmp_path):
-    tally = one_step(tmp_path, *own("model", "with_batch_norm"))
+    tally, _ = steps_3_and_4(tmp_path, *own("model", "with_batch_norm"))
     assert "gloo:broadcast" in tally["collectives"]

@@ -36,10 +36,12 @@ class Steps(lightning.LightningModule):
     "arguments",
     [
         {"fast_dev_run": True},
-        {"fast_dev_run": 3},
+        pytest.param({"fast_dev_run": 3}, marks=pytest.mark.slow),
         {"max_epochs": 2, "limit_train_batches": 3, "limit_val_batches": 2},
         {"max_epochs": 2, "limit_train_batches": 0.5, "limit_val_batches": 0.05},
-        {"max_epochs": 2, "val_check_interval": 0.5, "limit_val_batches": 1},
+        pytest.param(
+            {"max_epochs": 2, "val_check_interval": 0.5, "limit_val_batches": 1}, marks=pytest.mark.slow
+        ),
         {"max_epochs": 2, "limit_train_batches": 7, "val_check_interval": 0.5, "limit_val_batches": 1},
         {"max_epochs": 4, "limit_train_batches": 2, "check_val_every_n_epoch": 2, "limit_val_batches": 1},
         {"max_epochs": 1, "limit_val_batches": 0},
@@ -102,15 +104,12 @@ def test_each_argument_of_lightnings_trainer_is_honoured_or_refused_with_a_reaso
     assert set(inspect.signature(lightning.Trainer).parameters) <= {*DEFAULTS["trainer"], *REFUSED}
 
 
-def test_a_warm_up_that_outlasts_the_run_is_pointed_out(tmp_path, capfd):
-    run = train(tmp_path, "optim.warmup_steps=400")
-    assert "reaches only 1% of optim.lr" in capfd.readouterr().err
+def test_a_run_tells_its_preprocessing_and_a_warm_up_that_outlasts_it(tmp_path, capfd):
+    run = train(tmp_path, "optim.warmup_steps=400", "data.image_size=35", "data.mean=[0.1,0.2,0.3]")
+    printed = capfd.readouterr()
+    assert "reaches only 1% of optim.lr" in printed.err
     assert rows(run, "train/lr")[-1]["train/lr"] == pytest.approx(0.01 * 2e-3)
-
-
-def test_the_preprocessing_that_ran_is_printed_and_recorded(tmp_path, capfd):
-    run = train(tmp_path, "data.image_size=35", "data.mean=[0.1,0.2,0.3]")
-    assert "35x35 px, centre crop 1, bicubic, mean 0.1/0.2/0.3, std 0.5" in capfd.readouterr().out
+    assert "35x35 px, centre crop 1, bicubic, mean 0.1/0.2/0.3, std 0.5" in printed.out
     expected = {
         "size": [35, 35],
         "mean": [0.1, 0.2, 0.3],

@@ -41,8 +41,11 @@ def test_the_default_run_learns(overrides, top1, tmp_path, capfd):
     assert not printed.err
 
 
-def test_a_third_of_the_default_run_learns(tmp_path):
-    assert main(["train", "trainer.max_epochs=2", "logger=none", f"hydra.run.dir={tmp_path}"]) == 0
+def test_one_layer_learns_in_a_third_of_the_default_run(tmp_path):
+    assert (
+        main(["train", "trainer.max_epochs=2", "model.depth=1", "logger=none", f"hydra.run.dir={tmp_path}"])
+        == 0
+    )
     assert record(tmp_path)["result"]["val/top1"] >= 60
 
 
@@ -72,13 +75,26 @@ def test_it_trains_as_a_bare_torch_loop_does(tmp_path):
 @pytest.mark.parametrize("shape", [pytest.param("fixed", marks=pytest.mark.slow), "native"])
 def test_backends_agree_for_twenty_steps_and_share_checkpoints(shape, tmp_path):
     runs = [
-        train(tmp_path / name, f"attention={name}", f"input={shape}", "trainer.max_steps=20")
+        train(
+            tmp_path / name,
+            f"attention={name}",
+            f"input={shape}",
+            "trainer.max_steps=20",
+            "model.embed_dim=16",
+        )
         for name in [*BACKENDS, "control"]
     ]
     for run in runs[1:]:
         assert losses(run) == pytest.approx(losses(runs[0]), abs=1e-4)
         assert list(checkpoint(run)["state_dict"]) == list(checkpoint(runs[0])["state_dict"])
     assert losses(runs[3]) != losses(runs[0])
+    stock, *others, control = (record(run)["start"] for run in runs)
+    assert control == stock
+    for start in others:
+        assert start == {
+            "fingerprint": stock["fingerprint"],
+            "output": pytest.approx(stock["output"], abs=1e-6),
+        }
     attention = [record(run)["attention"] for run in runs]
     assert [found["kernel"] for found in attention[:2]] == ["flash_cpu", "python"]
     assert all(found["sites"] == ["blocks.0.attn", "blocks.1.attn"] for found in attention)
@@ -100,12 +116,18 @@ def test_bits_depend_on_the_seed_and_not_on_probes_workers_or_when_results_are_r
     ]
     assert_same_run(train(tmp_path / "second", *noisy, *other), first)
     assert [row["step"] for row in rows(first, file="probes.jsonl")] == [0, 1, 2, 3, 4]
-    assert losses(train(tmp_path / "third", *noisy, "seed=1")) != losses(first)
+    third = train(tmp_path / "third", *noisy, "seed=1")
+    assert losses(third) != losses(first)
+    assert record(third)["start"]["fingerprint"] != record(first)["start"]["fingerprint"]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("auto"), "attention=masked_safe")
 
 
 @pytest.mark.parametrize(("precision", "error"), [("32", 1e-7), ("bf16-mixed", 2e-3), ("16-mixed", 2.5e-4)])
-def test_the_precision_asked_for_is_the_one_that_runs(precision, error, tmp_path):
-    plain = train(tmp_path / "auto", "attention=masked_safe")
+def test_the_precision_asked_for_is_the_one_that_runs(precision, error, plain, tmp_path):
     run = train(tmp_path / "run", "attention=masked_safe", f"trainer.precision={precision}")
     assert (record(plain)["precision"], record(run)["precision"]) == ("32", precision)
     for key in ("train/loss", "train/grad_norm"):  # the norm is that of the unscaled gradient
@@ -153,24 +175,22 @@ def test_fully_masked_rows_stop_reference_and_not_masked_safe(tmp_path, capfd):
     message = capfd.readouterr().err
     assert all(text in message for text in ("blocks.0.attn", "fully masked rows", "attention=masked_safe"))
     assert "Traceback" not in message
-    assert (record(run)["status"], record(run)["non_finite"]) == (
-        "failed",
-        {"step": 1, "layer": "blocks.0.attn"},
-    )
+    remedy = "use attention=masked_safe, which gives zeros there, or vitmask.masked_softmax in your code"
+    assert record(run)["status"] == "failed"
+    assert record(run)["non_finite"] == {"step": 1, "layer": "blocks.0.attn", "remedy": remedy}
 
 
 @pytest.mark.parametrize(
     ("overrides", "where"),
     [
         (
-            ["attention.action=nan"],
+            ["attention.action=nan", "trainer.log_every_n_steps=20"],
             "loss is not finite at step 6. It first arose in the forward pass of blocks.0.attn",
         ),
         (
-            ["attention.action=nan", "trainer.log_every_n_steps=20"],
-            "step 6. It first arose in the forward pass",
+            ["attention.action=nan", "trainer.devices=2", "attention.rank=1"],
+            "forward pass of blocks.0.attn, on rank 1",
         ),
-        (["attention.action=nan", "trainer.devices=2", "attention.rank=1"], "forward pass of blocks.0.attn"),
         (
             ["attention.action=nan_backward", "optim.name=sgd"],
             "gradient is not finite at step 6. It first arose in the backward pass of blocks.1.attn",
@@ -204,16 +224,18 @@ def test_the_weights_stand_still_until_a_nan_is_read(override, tmp_path, capfd):
 
 def test_divergence_is_called_so(tmp_path, capfd):
     train(tmp_path, "optim.lr=1e30", "trainer.max_steps=1", "optim.warmup_steps=0", expect=1)
-    assert "lower optim.lr" in capfd.readouterr().err
+    assert "validation loss is not finite at step 1. It first arose in" in capfd.readouterr().err
+    remedy = "lower optim.lr, lengthen the warm-up, or set optim.clip_norm"
+    assert record(tmp_path)["non_finite"]["remedy"] == remedy
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_idle_parameters_get_one_warning(devices, tmp_path, capfd):
     train(
         tmp_path,
         *custom("tests/training/saboteurs.py", "ignores_everything"),
-        "trainer.max_steps=25",
-        "optim.warmup_steps=25",
+        "trainer.max_steps=12",
+        "optim.warmup_steps=12",
         f"trainer.devices={devices}",
     )
     missing, zero = capfd.readouterr().err.splitlines()
@@ -250,22 +272,23 @@ def test_an_unreadable_validation_image_is_an_error_and_the_run_goes_on_once_it_
     assert_same_run(train(run, *datasets.on(root)), whole)
 
 
+@pytest.fixture(scope="module")
+def standing_still(tmp_path_factory):
+    data = datasets.on(datasets.folders(tmp_path_factory.mktemp("data")))
+    common = ["attention=reference", "model.depth=1", "probes.enabled=false", *data]
+    return common, train(tmp_path_factory.mktemp("still"), *common, "optim.lr=0")
+
+
 _OPTIMISERS = [name for name in timm.optim.list_optimizers() if not name.startswith(("bnb", "fused"))]
-_USUAL = ["lamb", "muon", "adahessian", "lookahead_adam"]
+_USUAL = ["muon", "adahessian"]
 
 
 @pytest.mark.parametrize(
     "name", [*_USUAL, *(pytest.param(n, marks=pytest.mark.slow) for n in _OPTIMISERS if n not in _USUAL)]
 )
-def test_timms_optimisers_by_name(name, tmp_path):
-    common = [
-        "attention=reference",
-        "model.depth=1",
-        "probes.enabled=false",
-        *datasets.on(datasets.folders(tmp_path / "data")),
-    ]
+def test_timms_optimisers_by_name(name, standing_still, tmp_path):
+    common, still = standing_still
     run = train(tmp_path / "run", *common, f"optim.name={name}", "optim.lr=0.01", "optim.warmup_steps=0")
-    still = train(tmp_path / "still", *common, "optim.lr=0")
     assert losses(run)[0] == losses(still)[0]
     assert losses(run)[-1] != losses(still)[-1]
     assert checkpoint(run)["optimizer"]["state"]

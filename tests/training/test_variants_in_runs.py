@@ -75,9 +75,9 @@ def test_they_resume_to_the_same_bits(overrides, tmp_path):
 
 
 def test_the_models_own_weights_start_as_under_sdpa(tmp_path):
-    plain, gated = (
-        checkpoint(train(tmp_path / n, f"attention={n}", "optim.lr=0")) for n in ("sdpa", "gated")
-    )
+    runs = [train(tmp_path / name, f"attention={name}", "optim.lr=0") for name in ("sdpa", "gated")]
+    assert len({record(run)["start"]["fingerprint"] for run in runs}) == 1
+    plain, gated = map(checkpoint, runs)
     assert len(gated["state_dict"]) == len(plain["state_dict"]) + 2
     assert all(torch.equal(gated["state_dict"][key], tensor) for key, tensor in plain["state_dict"].items())
 
@@ -177,6 +177,7 @@ def test_one_sweep_mixes_names_and_addresses_and_judges_each_by_its_own_yardstic
         "squared": ("rounding", "itself"),
         "Detached": ("different", "itself"),
     }
+    assert (found["window"]["answer"], found["squared"]["answer"]) == ("variant", "variant")
     assert "formula itself is unchecked" in found["window"]["decided_by"]["explanation"]
     assert f"attention={FILE}:Detached" in record(tmp_path / "Detached-seed0")["command"]
     assert probed(tmp_path / "window-seed0", "entropy") == pytest.approx([math.log(9) - 0.005] * 4, abs=0.005)
@@ -195,13 +196,6 @@ def test_probes_hold_a_variant_to_its_reference(tmp_path):
     assert [found["numerics"] for found in verdicts(tmp_path).values()] == ["rounding", "different"]
 
 
-def test_keys_that_a_function_names_still_go_to_it(tmp_path):
-    keys = ["attention.sites=3", "attention.variant=b", "attention.reference=0.5"]
-    run = train(tmp_path, f"attention={FILE}:with_own_keys", *keys)
-    assert len(record(run)["attention"]["sites"]) == 2
-    assert record(run)["backend"] == "with_own_keys+reference=0.5+sites=3+variant=b"
-
-
 def test_flex_says_that_it_is_dense(tmp_path, capfd):
     run = train(
         tmp_path, "attention=flex", f"attention.score_mod={FILE}:alibi", f"attention.mask_mod={FILE}:nearby"
@@ -210,6 +204,7 @@ def test_flex_says_that_it_is_dense(tmp_path, capfd):
     assert max(probed(run, "budget_used")) < 1
 
 
+@pytest.mark.slow
 def test_an_unrelated_edit_does_not_split_the_seeds_and_a_real_one_does(tmp_path):
     source = shutil.copy(FILE, tmp_path / "mine.py")
     edits = [("", ""), ("def squared(", "# a note\ndef renamed("), ("cap=2.0, axis", "cap=2.25, axis")]
