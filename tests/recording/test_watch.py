@@ -16,15 +16,14 @@ from tests.numerics import coarse, faulty
 from tests.recording.loops import Net, as_rank, batch, fit
 from vitmask import swap_attention, watch
 from vitmask.attention import masked_safe, reference
-from vitmask.comparison.as_json import plain
-from vitmask.comparison.report import write_report
+from vitmask.comparison.report import as_json, write_report
 from vitmask.comparison.verdicts import compare
 from vitmask.errors import ConfigError, NonFiniteError, RunError
 from vitmask.training import Watch
 
 
 def answers(folder):
-    return plain(compare([folder]))["backends"]
+    return as_json(compare([folder]))["backends"]
 
 
 def probes(directory):

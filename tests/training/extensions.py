@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torchvision import transforms
 
-from vitmask.data.sources.sample import open_sample
+from vitmask.data.factory import open_sample
 
 
 class Counter(lightning.Callback):

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from tests import datasets
 from tests.commands import assert_same_run, checkpoint, interrupted, losses, own, record, resumed, rows, train
 from vitmask.cli.main import main
-from vitmask.data.pipeline.order import derive_seed
+from vitmask.data.batches import derive_seed
 from vitmask.errors import DataError
 from vitmask.models.build import build_model
 from vitmask.settings import ModelSettings

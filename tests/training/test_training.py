@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from tests import datasets
 from tests.commands import assert_same_run, checkpoint, custom, losses, record, rows, train
 from vitmask.cli.main import main
-from vitmask.data.pipeline.order import Order, derive_seed
-from vitmask.data.sources.sample import open_sample
+from vitmask.data.batches import Order, derive_seed
+from vitmask.data.factory import open_sample
 from vitmask.models.build import build_model
 from vitmask.settings import ModelSettings
 

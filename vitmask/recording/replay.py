@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from vitmask.attention.sites import is_in_backend
 from vitmask.numerics._compat import map_tensors, tensors_in
-from vitmask.numerics.capture import keeping_modes
 from vitmask.numerics.nan_trace import Origin, locate_non_finite
-from vitmask.numerics.precision import autocast_to, unnoticed, without_tf32
+from vitmask.numerics.precision import autocast_to, keeping_modes, without_side_effects, without_tf32
 from vitmask.numerics.probes import Measurement, probe
 
 _OUTPUTS_KEPT = 64
@@ -94,7 +93,7 @@ class Replay:
 
     @contextmanager
     def _aside(self, *, in_eval: bool) -> Iterator[None]:
-        with unnoticed(self._device), keeping_modes(self.model):
+        with without_side_effects(self._device), keeping_modes(self.model):
             if in_eval:
                 self.model.eval()
             yield

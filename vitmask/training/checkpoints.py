@@ -6,6 +6,7 @@ process dies.
 
 import io
 import itertools
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -74,13 +75,13 @@ class Checkpoints:
         mode = self.settings.mode
         if mode == "auto":
             mode = "min" if "loss" in monitor or "error" in monitor else "max"
-        best, value = self.recorder.record.get("best") or {}, latest[monitor]
+        best, value, run = self.recorder.record.get("best") or {}, latest[monitor], self.recorder.files
         is_first = (best.get("monitor"), best.get("mode")) != (monitor, mode) or best["value"] is None
-        if is_first or (value < best["value"] if mode == "min" else value > best["value"]):
-            _copy(self.recorder.files.checkpoint, self.recorder.files.best_checkpoint)
-            self.recorder.update(
-                best={"monitor": monitor, "mode": mode, "value": value, "step": latest["step"]}
-            )
+        is_better = is_first or (value < best["value"] if mode == "min" else value > best["value"])
+        if is_better and math.isfinite(value):
+            _copy(run.checkpoint, run.best_checkpoint)
+            best = {"monitor": monitor, "mode": mode, "value": value, "step": latest["step"]}
+            self.recorder.update(best=best)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from vitmask.atomic import atomic_write
-from vitmask.data.sources.dataset import Split
+from vitmask.data.dataset import Split
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
 from vitmask.errors import ConfigError
@@ -41,10 +41,9 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         attention, dataset = load_inputs(job)
         weights = read_weights(settings.model.weights, use_ema=settings.model.use_ema)
         setup = set_up(job, ranks, attention, dataset, weights)
-        data = setup.data
-        module = ViTClassifier(setup.model, mask_queries=settings.input.mask_queries).to(ranks.device).eval()
+        module, data = setup.module, setup.data
         images, _ = data.on_device(data.validation.batches.for_evaluation(range(1)))
-        dry = dry_run(module, images, setup, ranks.hardware.dtype)
+        dry = dry_run(setup, images, ranks.hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}, {ranks.hardware.summary()}")
 
         record = job.record(dataset, ranks.hardware.precision) | setup.record() | {"attention": dry.record()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vitmask.data.sources.dataset import Dataset
+from vitmask.data.dataset import Dataset
 from vitmask.fingerprint import file_digest, fingerprint, is_installed
 from vitmask.runs.directory import Record
 from vitmask.settings import Settings

@@ -23,7 +23,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from vitmask.data.pipeline.batches import FILLER
+from vitmask.data.batches import FILLER
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
 from vitmask.errors import Interrupted

@@ -8,22 +8,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.swap import track_tokens
-from vitmask.data.sources.dataset import Dataset, UnreadableImageError
-from vitmask.data.sources.decoding import decode
+from vitmask.data.dataset import Dataset
+from vitmask.data.decoding import UnreadableImageError, decode
 from vitmask.distributed.cluster import RankAddress
 from vitmask.distributed.devices import find_hardware
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError, DataError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.attention_weights import NO_WEIGHTS, attention_weights, mean_distance, mean_entropy
-from vitmask.numerics.capture import capture_calls
+from vitmask.numerics.runner import Runner, capture_calls
 from vitmask.runs.maps import ImageMaps, SiteMaps
 from vitmask.terminal import some_of
 from vitmask.training.job import Job
-from vitmask.training.module import ViTClassifier
 from vitmask.training.setup import load_inputs, set_up
 
 _USUAL_IMAGES = 4
@@ -44,19 +42,16 @@ def measure_maps(
         dataset = Dataset("Your images", "files", classes, None, _Files(files, settings.data.max_pixels))
     ranks = Ranks(find_hardware(settings.trainer, None), RankAddress())
     setup = set_up(job, ranks, attention, dataset, weights)
-    track_tokens(setup.model)
-    data, module = setup.data, ViTClassifier(setup.model, mask_queries=settings.input.mask_queries).eval()
+    module, data = setup.module, setup.data
+    track_tokens(module.model)
 
     maps, left_out = [], defaultdict[str, dict[str, None]](dict)
     for index in indices:
-        batch = data.on_before_batch_transfer(
-            data.validation.batches.for_evaluation(range(index, index + 1)), 0
-        )
-        images, _ = data.on_device(batch)
+        batch = data.validation.batches.for_evaluation(range(index, index + 1))
+        images, _ = data.on_device(data.on_before_batch_transfer(batch, 0))
         pixels, sites = data.transform.for_evaluation(dataset.val.pixels(index, index)), {}
-        for site, (backend, call, *_) in capture_calls(
-            setup.model, partial(module, images), torch.float32
-        ).items():
+        calls = capture_calls(module.model, partial(module, images), torch.float32)
+        for site, (backend, call, _) in calls.items():
             if isinstance(found := _site_maps(backend, call, query, height=len(pixels)), str):
                 left_out[found][site] = None
             else:
@@ -67,7 +62,7 @@ def measure_maps(
     return maps, {reason: some_of(sites) for reason, sites in left_out.items()}
 
 
-def _site_maps(backend: Adapter, call: Call, query: tuple[int, int] | None, height: int) -> SiteMaps | str:
+def _site_maps(backend: Runner, call: Call, query: tuple[int, int] | None, height: int) -> SiteMaps | str:
     """One site's maps, or a clause that tells the user why it has none."""
     assert backend.context is not None
     try:
@@ -82,15 +77,10 @@ def _site_maps(backend: Adapter, call: Call, query: tuple[int, int] | None, heig
             f"--query {place[0]} {place[1]} is outside the {rows} x {columns} patches. Count from 0."
         )
     token, every_row = prefix + place[0] * columns + place[1] if place else 0, weights.new_ones(())
-    among_patches = weights[..., prefix:, prefix:]
-    return SiteMaps(
-        weights[0, :, token, prefix:].unflatten(-1, (rows, columns)).numpy(force=True),
-        place,
-        (mean_distance(among_patches, backend.context.positions, every_row) * height / rows).numpy(
-            force=True
-        ),
-        mean_entropy(weights, every_row).numpy(force=True),
-    )
+    shown = weights[0, :, token, prefix:].unflatten(-1, (rows, columns))
+    patches = mean_distance(weights[..., prefix:, prefix:], backend.context.positions, every_row)
+    distance, entropy = patches * height / rows, mean_entropy(weights, every_row)
+    return SiteMaps(shown.numpy(force=True), place, distance.numpy(force=True), entropy.numpy(force=True))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vitmask.data.pipeline.batches import FILLER
-from vitmask.data.pipeline.normalizing import Images, Labels, MixedLabels, Patches
-from vitmask.data.pipeline.order import derive_seed
+from vitmask.data.batches import FILLER, Images, Labels, MixedLabels, Patches, derive_seed
 from vitmask.errors import ConfigError
 from vitmask.models.native import native_input
 from vitmask.recording.replay import Replay

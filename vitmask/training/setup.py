@@ -14,21 +14,19 @@ from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name, parameters_behind
 from vitmask.attention.registry import Attention, load_attention
 from vitmask.attention.swap import observing
-from vitmask.data.pipeline.normalizing import Images, Patches
-from vitmask.data.pipeline.order import derive_seed
-from vitmask.data.pipeline.preprocessing import choose_preprocessing
-from vitmask.data.pipeline.transforms import Patching, Transform
-from vitmask.data.sources.dataset import Dataset
-from vitmask.data.sources.open import open_dataset
-from vitmask.data.sources.torch_datasets import seeded
+from vitmask.data.batches import Images, derive_seed
+from vitmask.data.dataset import Dataset
+from vitmask.data.factory import open_dataset
+from vitmask.data.torch_datasets import seeded
+from vitmask.data.transforms import Patching, Transform, choose_preprocessing
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError, VitmaskError
 from vitmask.models.build import build_model, stated_input
 from vitmask.models.loading import Head, attention_heads, choose_design, choose_head, load_weights
 from vitmask.models.weights import Weights
-from vitmask.numerics.differentiate import first_call
 from vitmask.numerics.gradients import gradient_report
 from vitmask.numerics.precision import autocast_to
+from vitmask.numerics.runner import first_call
 from vitmask.runs.directory import Record
 from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
@@ -43,9 +41,9 @@ _SAMPLE_HINT = ". For ImageNet, add data=imagenet data.root=PATH"
 
 @dataclass(frozen=True)
 class Setup:
-    """A model on its device with its attention in place, and this rank's data."""
+    """A classifier on its device with its attention in place, and this rank's data."""
 
-    model: torch.nn.Module
+    module: ViTClassifier
     data: ImageDataModule
     head: Head
     design: dict[str, Any]
@@ -58,7 +56,7 @@ class Setup:
         patching = {"patching": asdict(transform.patching)} if transform.patching else {}
         return {
             "model": self.design,
-            "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
+            "parameters": sum(parameter.numel() for parameter in self.module.model.parameters()),
             "preprocessing": asdict(transform.preprocessing) | patching,
         }
 
@@ -67,7 +65,7 @@ class Setup:
         return {
             "design": self.design,
             "attention": self.attention,
-            "heads": attention_heads(self.model),
+            "heads": attention_heads(self.module.model),
             "preprocessing": asdict(self.data.transform.preprocessing),
             "classes": self.head.classes,
         }
@@ -121,17 +119,19 @@ def set_up(
     weights: Weights | None,
     *,
     same_data: bool = False,
+    **training: Any,
 ) -> Setup:
     """Build the model and the data module, and say what they are.
 
     With `same_data`, the weights were trained on this data set, so numbered classes fit their head.
+    `training` are the arguments of `ViTClassifier` that only a training run needs.
     """
     settings = job.settings
     hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
     ranks.say(f"Data: {dataset.summary()}{hint}")
     design = choose_design(settings.model, weights, settings.data.image_size)
-    training, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
-    head = choose_head(settings.model, dataset.classes, weights, training=training, indexed_heads=indexed)
+    trains, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
+    head = choose_head(settings.model, dataset.classes, weights, training=trains, indexed_heads=indexed)
     blueprint = ModelSettings.parse(design | {"grad_checkpointing": settings.model.grad_checkpointing})
     torch.manual_seed(derive_seed(settings.seed, "weights"))
     native = settings.input.name == "native"
@@ -146,7 +146,9 @@ def set_up(
             notes.append(f"they were trained with {before}")
     if head.outputs != (classes := len(dataset.classes)):
         notes.append(f"the {classes:,} classes keep their indices in its {head.outputs:,}-way head")
-    model.to(ranks.device)
+    module = ViTClassifier(model, mask_queries=settings.input.mask_queries, **training).to(ranks.device)
+    if not trains:
+        module.eval()
 
     transform = _transform(settings, dataset, model, weights)
     data = ImageDataModule(
@@ -159,7 +161,7 @@ def set_up(
     accumulate = settings.trainer.accumulate_grad_batches
     data.place(ranks.device, ranks.rank, ranks.world, ranks.hardware.per_node, accumulate)
 
-    setup = Setup(model, data, head, design, settings.attention.plain(), sites)
+    setup = Setup(module, data, head, design, settings.attention.plain(), sites)
     ranks.say(
         "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.3g}M parameters", *notes])
     )
@@ -180,9 +182,9 @@ def _transform(settings: Settings, dataset: Dataset, model: Any, weights: Weight
     return Transform(preprocessing, settings.augment, patching)
 
 
-def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dtype) -> DryRun:
+def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
     """Run `images` forward, and in training mode backward too. The model is left as it was found."""
-    kernels, lengths, classes = {}, [], setup.head.outputs
+    module, classes, kernels, lengths = setup.module, setup.head.outputs, {}, []
 
     def observe(site: str, backend: Adapter, call: Call) -> Tensor:
         output = first_call(site, backend, call)
@@ -190,11 +192,11 @@ def dry_run(module: ViTClassifier, images: Images, setup: Setup, dtype: torch.dt
         lengths.append(call.key.shape[-2])
         return output
 
-    size = "patches" if isinstance(images, Patches) else f"images of {images.shape[3]}x{images.shape[2]} px"
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     with torch.enable_grad(), observing(module.model, observe):
-        explained = _explained(f"The model fails on {size}", "If it takes another size, set data.image_size.")
-        with explained, autocast_to(module.device, dtype):
+        failure = f"The model fails on images of {setup.data.transform.shape}"
+        remedy = "If it takes another size, set data.image_size."
+        with _explained(failure, remedy), autocast_to(module.device, dtype):
             logits = module(images)
         if module.training:
             if strays := parameters_behind(logits) - set(module.model.parameters()):

@@ -11,7 +11,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from vitmask.data.pipeline.order import derive_seed
+from vitmask.data.batches import derive_seed
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
 from vitmask.errors import ConfigError, Interrupted
@@ -28,7 +28,7 @@ from vitmask.training.checkpoints import Checkpoints, Start, find_start
 from vitmask.training.job import Job
 from vitmask.training.loggers import RunLogger
 from vitmask.training.loop import ResumableFitLoop, RunCallback, StepLoop
-from vitmask.training.module import ViTClassifier, describe_scores
+from vitmask.training.module import describe_scores
 from vitmask.training.monitors import GradientMonitor, UnreadableMonitor
 from vitmask.training.optimizer import build_optimizer, needs_second_derivative
 from vitmask.training.schedule import Schedule
@@ -60,17 +60,26 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         start = find_start(settings, run, ranks)
 
         # Build all that can be refused, before anything is written.
-        as_saved = replace(job, settings=start.settings)
-        setup = set_up(
-            as_saved, ranks, attention, dataset, start.take_weights(), same_data=start.has_same_data
-        )
         assert dataset.train is not None
         schedule = Schedule.of(settings, len(dataset.train.labels), on_gpu=ranks.device.type == "cuda")
+        setup = set_up(
+            replace(job, settings=start.settings),
+            ranks,
+            attention,
+            dataset,
+            start.take_weights(),
+            same_data=start.has_same_data,
+            label_smoothing=settings.augment.label_smoothing,
+            seed=settings.seed,
+            compile=settings.trainer.compile,
+            **settings.optim.plain() | {"warmup_steps": schedule.warmup_steps},
+        )
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
-        module, data = _build_module(settings, setup, schedule).to(ranks.device), setup.data
+        module, data = setup.module, setup.data
+        module.optimizer, module.is_read_later = build_optimizer(module.model, settings.optim), True
         data.epoch_steps = schedule.epoch_steps
         first_batch = data.on_device(data.training.first_images(start.step, 2))
-        dry = dry_run(module, first_batch[0], setup, hardware.dtype)
+        dry = dry_run(setup, first_batch[0], hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}")
 
         record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
@@ -81,8 +90,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if ranks.is_main and not start.is_resume:
             recorder.note_start(module.replay(first_batch, hardware.dtype))
         if start.is_new_control:  # only now, since the control starts from its baseline's weights
-            nudge_weights(setup.model, derive_seed(settings.seed, "control"))
-        trainer, callback = _build_loop(job, ranks, signals, recorder, setup, module, schedule, dry, start)
+            nudge_weights(module.model, derive_seed(settings.seed, "control"))
+        trainer, callback = _build_loop(job, ranks, signals, recorder, setup, schedule, dry, start)
         ranks.say(
             f"Training: {schedule.steps:,} steps of {settings.data.batch_size:,} images, seed "
             f"{settings.seed}, {hardware.summary()}{_host_summary(data.workers)}{start.summary()}"
@@ -102,32 +111,18 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         _fit(trainer, callback, start.step, shows_bar=settings.trainer.enable_progress_bar)
 
 
-def _build_module(settings: Settings, setup: Setup, schedule: Schedule) -> ViTClassifier:
-    module = ViTClassifier(
-        setup.model,
-        label_smoothing=settings.augment.label_smoothing,
-        seed=settings.seed,
-        compile=settings.trainer.compile,
-        mask_queries=settings.input.mask_queries,
-        **settings.optim.plain() | {"warmup_steps": schedule.warmup_steps},
-    )
-    module.optimizer, module.is_read_later = build_optimizer(setup.model, settings.optim), True
-    return module
-
-
 def _build_loop(
     job: Job,
     ranks: Ranks,
     signals: StopSignals,
     recorder: Recorder,
     setup: Setup,
-    module: ViTClassifier,
     schedule: Schedule,
     dry: DryRun,
     start: Start,
 ) -> tuple[Trainer, RunCallback]:
     """The Trainer at the run's first step, and the callback that does the run's own work."""
-    settings, data, folder = job.settings, setup.data, recorder.files.path
+    settings, module, data, folder = job.settings, setup.module, setup.data, recorder.files.path
     if needs_second_derivative(settings.optim) and not dry.has_second_derivative:
         raise ConfigError(
             f"{settings.optim.name} needs second derivatives, which fused kernels and masked_safe lack. Use "
@@ -135,9 +130,7 @@ def _build_loop(
         )
     is_dev_run, resumed = bool(settings.trainer.fast_dev_run), start.loop_state()
     logger = RunLogger(folder, {} if is_dev_run else settings.logger.lightning_loggers(), job.instantiate)
-    checkpoints = Checkpoints(
-        recorder, settings.checkpoint, setup.about(), start.step if start.is_resume else None
-    )
+    saved_step = start.step if start.is_resume else None
     known = recorder.record["unreadable"] = resumed.get("unreadable", {})
     unreadable = UnreadableMonitor(known, data.training.order.images, settings.data.max_unreadable, recorder)
     data.on_unreadable, data.on_loaded = unreadable.found.update, recorder.speed.stop_waiting
@@ -151,8 +144,10 @@ def _build_loop(
         signals,
         recorder,
         logger,
-        checkpoints=None if is_dev_run else checkpoints,
-        gradients=GradientMonitor(dict(setup.model.named_parameters()), dry.unused, schedule.steps),
+        checkpoints=None
+        if is_dev_run
+        else Checkpoints(recorder, settings.checkpoint, setup.about(), saved_step),
+        gradients=GradientMonitor(dict(module.model.named_parameters()), dry.unused, schedule.steps),
         unreadable=unreadable,
         probe_images=-(-TOKENS // dry.tokens),
         resumed=resumed,
@@ -192,9 +187,8 @@ def _fit(trainer: Trainer, callback: RunCallback, first_step: int, *, shows_bar:
     took = duration(time.perf_counter() - started)
     ranks.say(f"Finished in {took}{early}: {describe_scores(module.scores)}", "bold green")
     if (best := recorder.record.get("best")) and best["step"] != step:
-        ranks.say(
-            f"Best: {best['monitor']} {best['value']:.4g} at step {best['step']:,}, in {run.best_checkpoint}"
-        )
+        score = f"{best['monitor']} {best['value']:.4g}"
+        ranks.say(f"Best: {score} at step {best['step']:,}, in {run.best_checkpoint}")
     if unreadable := callback.unreadable.known:
         ranks.say(f"{len(unreadable):,} unreadable training image(s) were replaced; run.json names them.")
     ranks.say(f"Files: {run.path}")
