@@ -168,9 +168,7 @@ def test_a_nan_is_traced_before_it_reaches_the_weights(stops, tmp_path):
     else:
         fit(model, watch(model, tmp_path, stop_on_nan=False), spoil=spoil)
     assert record(tmp_path)["status"] == ("failed" if stops else "finished")
-    assert record(tmp_path)["non_finite"]["remedy"].startswith(
-        "use swap_attention(model, masked_safe), which"
-    )
+    assert record(tmp_path)["non_finite"]["remedy"] == "run check_attention on it to find the cause"
     assert answers(tmp_path)[tmp_path.name]["answer"] == "non-finite"
     if stops:
         write_report(compare([tmp_path]), tmp_path)

@@ -72,9 +72,9 @@ def test_datasets_of_ones_own_train_as_the_same_images_do_from_the_sample(form, 
 
 
 def test_ones_own_model_on_a_dataset_that_draws_by_itself_still_resumes_exactly(tmp_path):
-    common = [*NET, *own("data", "split_at_random"), "trainer.devices=2"]
-    run = interrupted(tmp_path / "run", 2, *common, "data.workers=1")
-    assert_same_run(resumed(run, "data.workers=0"), train(tmp_path / "whole", *common))
+    common = [*NET, *own("data", "split_at_random"), "trainer.devices=3"]  # so that sums have an order
+    run = interrupted(tmp_path / "run", 2, *common)
+    assert_same_run(resumed(run, "data.workers=1"), train(tmp_path / "whole", *common))
 
 
 @pytest.mark.parametrize(

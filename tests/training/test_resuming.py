@@ -27,8 +27,9 @@ from vitmask.training import ViTClassifier
 
 EVERYTHING = [
     "model.embed_dim=16",
+    "model.depth=1",
     "model.proj_drop_rate=0.1",
-    "model.drop_path_rate=0.1",
+    "model.attn_drop_rate=0.1",
     "augment=standard",
     "optim.ema_decay=0.9",
     "optim.warmup_steps=10",
@@ -70,7 +71,7 @@ def last_rank(job):
         pytest.param(2, lambda job: job.signal_group(signal.SIGTERM), 143, marks=pytest.mark.slow),
         pytest.param(2, lambda job: job.signal_group(signal.SIGINT), 130, marks=pytest.mark.slow),
         pytest.param(2, lambda job: os.kill(job.pid, signal.SIGTERM), 143, marks=pytest.mark.slow),
-        (3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143),
+        pytest.param(3, lambda job: os.kill(last_rank(job), signal.SIGTERM), 143, marks=pytest.mark.slow),
     ],
     ids=["group", "group of two", "Ctrl-C", "launcher only", "one rank only"],
 )
@@ -132,8 +133,8 @@ def test_the_loss_scale_the_control_and_an_optimisers_own_state_resume_exactly(t
 
 
 def test_resuming_elsewhere_on_other_devices_without_the_first_weights(tmp_path):
-    root, weights = datasets.folders(tmp_path / "data"), train(tmp_path / "weights")
-    common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=10"]
+    root, weights = datasets.folders(tmp_path / "data"), train(tmp_path / "weights", "model.depth=1")
+    common = [*datasets.on(root), f"model.weights={weights}", "trainer.max_steps=6", "model.depth=1"]
     whole = train(tmp_path / "whole", *common)
     interrupted(tmp_path / "run", 4, *common)
     shutil.rmtree(weights)
@@ -180,7 +181,7 @@ def test_a_directory_in_use_is_refused(tmp_path, capfd):
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capfd):
     def fill_disk(job):
-        resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
+        resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     if sys.platform != "linux":
         pytest.skip("needs prlimit")

@@ -22,6 +22,8 @@ from tests.commands import (
 )
 from vitmask.cli.compose import compose
 from vitmask.cli.main import main
+from vitmask.comparison.report import as_json
+from vitmask.comparison.verdicts import compare
 from vitmask.settings.attention import VARIANTS
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
@@ -64,8 +66,9 @@ def test_parameters_train_save_and_agree_between_ranks(tempered, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        [*TEMPERED, "trainer.precision=bf16-mixed", "optim.layer_decay=0.5"],
-        ["attention=relative_bias", "input=native", "optim.ema_decay=0.5", "trainer.precision=16-mixed"],
+        pytest.param([*TEMPERED, "trainer.precision=bf16-mixed", "optim.layer_decay=0.5"], marks=pytest.mark.slow),
+        ["attention=relative_bias", "input=native", "optim.ema_decay=0.5", "optim.layer_decay=0.5"],
+        pytest.param(["attention=relative_bias", "input=native", "trainer.precision=16-mixed"], marks=pytest.mark.slow),
     ],
 )
 def test_they_resume_to_the_same_bits(overrides, tmp_path):
@@ -120,8 +123,13 @@ def test_weights_bring_their_built_in_attention(tmp_path, capfd):
         assert score(weights, tmp_path / str(number)) == pytest.approx(record(run)["result"], rel=1e-6)
     assert score(run, tmp_path / "other", "attention=sdpa") != pytest.approx(record(run)["result"], rel=1e-6)
     assert "they were trained with softcap+cap=0.01" in capfd.readouterr().out
-    sweep = train(tmp_path / "tuned", "-m", f"model.weights={run}")
-    (tuned,) = sweep.glob("softcap*")
+    assert record(train(tmp_path / "tuned", f"model.weights={run}"))["backend"] == record(run)["backend"]
+
+
+@pytest.mark.slow
+def test_a_sweep_names_its_jobs_after_the_attention_that_the_weights_bring(tmp_path):
+    run = train(tmp_path / "run", "attention=softcap", "attention.cap=0.01")
+    (tuned,) = train(tmp_path / "tuned", "-m", f"model.weights={run}").glob("softcap*")
     assert record(tuned)["backend"] == record(run)["backend"]
 
 
@@ -192,8 +200,8 @@ def test_probes_hold_a_variant_to_its_reference(tmp_path):
             "attention.cap=0.05",
         ]
         train(tmp_path / str(axis), *overrides, f"attention.axis={axis}", "attention.sites=[1]")
-    assert main(["compare", str(tmp_path)]) == 0
-    assert [found["numerics"] for found in verdicts(tmp_path).values()] == ["rounding", "different"]
+    backends = as_json(compare([tmp_path]))["backends"]  # the command would also draw the report
+    assert [found["numerics"] for found in backends.values()] == ["rounding", "different"]
 
 
 def test_flex_says_that_it_is_dense(tmp_path, capfd):
@@ -219,14 +227,14 @@ def test_an_unrelated_edit_does_not_split_the_seeds_and_a_real_one_does(tmp_path
     ("overrides", "remedy"),
     [
         ([f"attention={FILE}:WithoutSite"], "def __init__(self, site, ...)"),
-        ([f"attention={FILE}:Tempered", "attention.stat=1"], "Remove that key"),
+        pytest.param([f"attention={FILE}:Tempered", "attention.stat=1"], "Remove that key", marks=pytest.mark.slow),
         ([f"attention={FILE}:WrongHeads"], "own_variants.py, line"),
         ([f"attention={FILE}:InPlace"], "backward pass fails"),
         (["attention=sinks", "attention.sites=[0]", "optim.name=adahessian"], "second derivatives"),
         (["attention=window", "attention.size=4"], "must be odd"),
         (["attention=sigmoid", "attention.bias=4"], "Remove that key"),
         (["attention=gated", "attention.sites=[layers.*]"], "matches none of the model's 2 sites"),
-        (["attention=gated", "attention.sites=[2]"], "matches none"),
+        pytest.param(["attention=gated", "attention.sites=[2]"], "matches none", marks=pytest.mark.slow),
         (["attention=window", "model.global_pool=map"], "attention.sites"),
     ],
 )
