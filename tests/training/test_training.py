@@ -126,7 +126,10 @@ def plain(tmp_path_factory):
     return train(tmp_path_factory.mktemp("auto"), "attention=masked_safe")
 
 
-@pytest.mark.parametrize(("precision", "error"), [pytest.param("32", 1e-7, marks=pytest.mark.slow), ("bf16-mixed", 2e-3), ("16-mixed", 2.5e-4)])
+@pytest.mark.parametrize(
+    ("precision", "error"),
+    [pytest.param("32", 1e-7, marks=pytest.mark.slow), ("bf16-mixed", 2e-3), ("16-mixed", 2.5e-4)],
+)
 def test_the_precision_asked_for_is_the_one_that_runs(precision, error, plain, tmp_path):
     run = train(tmp_path / "run", "attention=masked_safe", f"trainer.precision={precision}")
     assert (record(plain)["precision"], record(run)["precision"]) == ("32", precision)

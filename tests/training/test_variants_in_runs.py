@@ -66,9 +66,13 @@ def test_parameters_train_save_and_agree_between_ranks(tempered, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param([*TEMPERED, "trainer.precision=bf16-mixed", "optim.layer_decay=0.5"], marks=pytest.mark.slow),
+        pytest.param(
+            [*TEMPERED, "trainer.precision=bf16-mixed", "optim.layer_decay=0.5"], marks=pytest.mark.slow
+        ),
         ["attention=relative_bias", "input=native", "optim.ema_decay=0.5", "optim.layer_decay=0.5"],
-        pytest.param(["attention=relative_bias", "input=native", "trainer.precision=16-mixed"], marks=pytest.mark.slow),
+        pytest.param(
+            ["attention=relative_bias", "input=native", "trainer.precision=16-mixed"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_they_resume_to_the_same_bits(overrides, tmp_path):
@@ -227,7 +231,9 @@ def test_an_unrelated_edit_does_not_split_the_seeds_and_a_real_one_does(tmp_path
     ("overrides", "remedy"),
     [
         ([f"attention={FILE}:WithoutSite"], "def __init__(self, site, ...)"),
-        pytest.param([f"attention={FILE}:Tempered", "attention.stat=1"], "Remove that key", marks=pytest.mark.slow),
+        pytest.param(
+            [f"attention={FILE}:Tempered", "attention.stat=1"], "Remove that key", marks=pytest.mark.slow
+        ),
         ([f"attention={FILE}:WrongHeads"], "own_variants.py, line"),
         ([f"attention={FILE}:InPlace"], "backward pass fails"),
         (["attention=sinks", "attention.sites=[0]", "optim.name=adahessian"], "second derivatives"),

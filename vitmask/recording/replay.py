@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vitmask.attention.sites import is_in_backend
 from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.nan_trace import Origin, locate_non_finite
-from vitmask.numerics.precision import autocast_to, keeping_modes, without_side_effects, without_tf32
+from vitmask.numerics.precision import autocast_to, keeping_modes, reseed, without_side_effects, without_tf32
 from vitmask.numerics.probes import Measurement, probe
 
 _OUTPUTS_KEPT = 64
@@ -40,7 +40,9 @@ class Replay:
 
     def probe(self) -> dict[str, Measurement]:
         """Each attention site's error against float64."""
-        return probe(self.model, self._output, self.dtype, loss=self.loss, compiler=self.compiler)
+        with self._aside(in_eval=False):
+            reseed(self._device)  # so that attention dropout draws alike, also after a resume
+            return probe(self.model, self._output, self.dtype, loss=self.loss, compiler=self.compiler)
 
     def trace(self) -> Origin | None:
         """Where this pass first gives a NaN or an infinity, if it does."""
