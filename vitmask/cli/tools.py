@@ -115,7 +115,7 @@ def present(comparison: "Comparison", folder: Path, wandb: bool | None = None) -
 
 
 def dashboard(project: str | None, entity: str | None, dry_run: bool) -> None:
-    from vitmask.comparison.dashboard import SECTIONS, build_workspace
+    from vitmask.comparison.publishing import SECTIONS, build_workspace
     from vitmask.runs.wandb_access import offline_reason, project_name
 
     workspace = build_workspace(entity or os.environ.get("WANDB_ENTITY", ""), project_name(project))
@@ -183,7 +183,7 @@ def maps(run_dir: Path, overrides: list[str], out: Path | None, query: list[int]
     config["model"]["use_ema"] &= "model.use_ema" in line.keys
     folder = out or run.path / "maps"
 
-    from vitmask.comparison.maps import write_maps
+    from vitmask.runs.maps import write_maps
     from vitmask.training.job import Job
     from vitmask.training.maps import measure_maps
 
@@ -198,7 +198,7 @@ def maps(run_dir: Path, overrides: list[str], out: Path | None, query: list[int]
 def pack(
     source: Path, target: Path, short_side: int | None, shard_size: int, workers: int | None, max_pixels: int
 ) -> None:
-    from vitmask.data.shards import pack
+    from vitmask.data.packing import pack
     from vitmask.distributed.resources import usable_cores
     from vitmask.distributed.signals import StopSignals
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from vitmask.cli.compose import HydraApp, compose, job_config, job_directory, show
@@ -81,7 +82,7 @@ def evaluate(arguments: list[str]) -> None:
             "from_run is for `vitmask train`. To score a run, set model.weights to its directory."
         )
     if app := _app_to_run(line, _EVAL_HELP):
-        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line, isolate=app.is_sweep))
+        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line))
 
 
 def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
@@ -127,16 +128,16 @@ def _primary_config(line: CommandLine) -> str:
     return register_stored(RunDirectory.with_checkpoint(Path(parents[0]).expanduser())[0], line)
 
 
-def _single_job(
-    kind: Literal["train", "eval"], line: CommandLine, config: DictConfig, isolate: bool = False
-) -> None:
+def _single_job(kind: Literal["train", "eval"], line: CommandLine, config: DictConfig) -> None:
+    """Hydra's task for a single run, and for each job of a sweep of evaluations."""
     path, settings = job_directory(), Settings.parse(job_config(config))
     if kind == "eval" and settings.model.weights is None:
         raise ConfigError(
             "There is nothing to score. Set model.weights to a run directory, a file or a Hub id."
         )
-    typed = _job_arguments(line) if isolate else [*line.typed, *line.config_flags]
-    _launch(kind, settings, path, ["vitmask", kind, *typed], isolate=isolate)
+    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+    typed = _job_arguments(line) if in_sweep else [*line.typed, *line.config_flags]
+    _launch(kind, settings, path, ["vitmask", kind, *typed], isolate=in_sweep)
 
 
 def _sweep(app: HydraApp) -> None:
@@ -195,5 +196,7 @@ def _remove_if_no_job_ran(directory: Path) -> None:
         directory.rmdir()
 
 
-def _launch(kind: str, settings: Settings, path: Path, command: list[str], isolate: bool = False) -> None:
+def _launch(
+    kind: Literal["train", "eval"], settings: Settings, path: Path, command: list[str], isolate: bool = False
+) -> None:
     import_and_freeze("vitmask.cli.launch").launch(kind, settings, path, command, isolate=isolate)
