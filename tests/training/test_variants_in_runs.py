@@ -25,6 +25,7 @@ from vitmask.cli.main import main
 from vitmask.comparison.report import as_json
 from vitmask.comparison.verdicts import compare
 from vitmask.settings.attention import VARIANTS
+from vitmask.training import maps
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
 TEMPERED = [f"attention={FILE}:Tempered", "attention.start=0.5", "attention.variant=true"]
@@ -258,15 +259,12 @@ def test_a_parameter_outside_the_model_is_pointed_out(tmp_path, capfd):
 
 def test_maps_show_the_backends_real_weights(tmp_path, monkeypatch):
     run, drawn = train(tmp_path / "run", "attention=window", "attention.sites=[0]"), []
-    from vitmask.comparison import maps
-
-    write_maps = maps.write_maps
-    monkeypatch.setattr(
-        maps, "write_maps", lambda images, *rest: drawn.extend(images) or write_maps(images, *rest)
-    )
+    measure = maps.measure_maps
+    monkeypatch.setattr(maps, "measure_maps", lambda *given: drawn.append(measure(*given)) or drawn[0])
     datasets.picture(0).save(photo := tmp_path / "a=$x$.jpg")
     assert main(["maps", str(run), str(photo), "--out", str(tmp_path / "maps"), "--query", "0", "3"]) == 0
-    near, everywhere = (site.weights for site in drawn[0].sites.values())
+    (image,), _ = drawn[0]
+    near, everywhere = (site.weights for site in image.sites.values())
     assert np.array_equal(near.max(0) > 0, np.pad(np.ones((3, 3), bool), ((0, 1), (1, 0))))
     assert everywhere.min() > 0
     assert near.sum((1, 2)) == pytest.approx(1)
