@@ -22,10 +22,11 @@ def names(report, grade):
     return {finding.name for finding in report.graded(grade)}
 
 
-def test_masked_safe_passes_everything_and_the_random_state_is_untouched():
+@pytest.mark.parametrize("site", [NARROW, pytest.param(None, marks=pytest.mark.slow)])
+def test_masked_safe_passes_everything_and_the_random_state_is_untouched(site):
     state = torch.get_rng_state()
     with torch.no_grad():
-        report = check(masked_safe, strict=True)
+        report = check(masked_safe, strict=True, site=site)
     assert report.ok
     assert {finding.grade for finding in report.findings} == {"pass"}
     assert torch.equal(torch.get_rng_state(), state)
@@ -129,7 +130,7 @@ def test_a_cast_that_autocast_undoes_is_a_warning():
     "kernel",
     [
         coarse.in_tf32,
-        coarse.cast_to_half,
+        pytest.param(coarse.cast_to_half, marks=pytest.mark.slow),
         pytest.param(functools.partial(coarse.in_tf32, truncate=False), marks=pytest.mark.slow),
         pytest.param(functools.partial(coarse.cast_to_half, dtype="float16"), marks=pytest.mark.slow),
     ],

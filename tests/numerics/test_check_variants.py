@@ -12,11 +12,10 @@ from tests.numerics import coarse
 from tests.numerics.faulty import scale_gradient
 from tests.numerics.test_check import NARROW, check, names
 from vitmask import Site, masked_softmax
-from vitmask.attention import reference
+from vitmask.attention import reference, sdpa
 from vitmask.cli.main import main
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"
-SMALL = Site("attn", 0, 1, heads=1, head_dim=32, dim=32)
 INVARIANTS = {"backward agrees with forward", "masked keys have no influence", "images do not mix"}
 
 
@@ -58,21 +57,27 @@ def test_finite_differences_see_through_a_cast_to_half(factor, ok):
     assert check(variant, variant=True, site=NARROW).ok == ok
 
 
+class Unmasked(own.Tempered):
+    def __init__(self, site, detach=False):
+        super().__init__(site)
+        self.detach = detach
+
+    def forward(self, query, key, value):
+        return own.tempered(
+            query, key, value, None, self.temperature.detach() if self.detach else self.temperature
+        )
+
+
 @pytest.mark.parametrize("reference", [own.tempered, own.Tempered])
 def test_a_reference_gets_the_parameters_and_shows_a_wrong_use_of_them(reference):
-    right = check(own.Tempered, reference=reference, site=SMALL)
+    right = check(Unmasked, reference=reference, site=NARROW)
     assert right.ok, right
     assert "unchecked" not in str(right)
-    assert names(check(own.Multiplied, reference=reference, site=SMALL), "fail") == {"output"}
+    assert names(check(own.Multiplied, reference=reference, site=NARROW), "fail") == {"output"}
 
 
 def test_a_variant_on_the_fused_kernel_is_right_at_any_scores_and_in_any_dtype():
-    def doubled(query, key, value, attn_mask=None):
-        return 2 * torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask)
-
-    report = check(
-        doubled, reference=lambda *inputs, attn_mask=None: 2 * reference(*inputs, attn_mask), site=SMALL
-    )
+    report = check(lambda q, k, v: 2 * sdpa(q, k, v), reference=lambda *qkv: 2 * reference(*qkv), site=NARROW)
     assert report.ok, report
     assert {"extreme scores", "bfloat16", "float16"} <= names(report, "pass")
 
@@ -83,17 +88,6 @@ def test_a_softmax_over_the_wrong_axis_fails():
     assert not report.ok
     report = check(functools.partial(own.capped, axis=-2), reference=own.plainly_capped, site=NARROW)
     assert "differs from its reference" in report["output"].detail
-
-
-class Unmasked(own.Tempered):
-    def __init__(self, site, detach=False):
-        super().__init__(site)
-        self.detach = detach
-
-    def forward(self, query, key, value):
-        return own.tempered(
-            query, key, value, None, self.temperature.detach() if self.detach else self.temperature
-        )
 
 
 def test_a_parameter_whose_gradient_is_cut_off_fails():
@@ -122,7 +116,7 @@ def test_one_crash_is_one_failure_and_hides_nothing(variant):
             scores = scores + bias
         return masked_softmax(scores, None) @ value
 
-    report = check(unbatched_masks, variant=variant, site=SMALL)
+    report = check(unbatched_masks, variant=variant, site=NARROW)
     assert names(report, "fail") == {"boolean masks"}
     assert "loses precision" in report["bfloat16"].detail
 
@@ -143,7 +137,7 @@ def test_one_crash_is_one_failure_and_hides_nothing(variant):
             0,
             "plainly",
         ),
-        ("attention=relative_bias input=native model.depth=1", 0, "boolean masks"),
+        ("attention=relative_bias input=native model.depth=1 model.num_heads=1", 0, "boolean masks"),
         ("attention=window model.global_pool=map", 1, "attention.sites"),
     ],
 )

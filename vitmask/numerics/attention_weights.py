@@ -47,12 +47,10 @@ def attention_weights(runner: Runner, call: Call) -> Tensor | None:
 
 def _stated_weights(method: Callable[..., Tensor], runner: Runner, call: Call) -> Tensor:
     offered = call._asdict() | {"context": runner.context}
-    wanted, shape = (
-        list(inspect.signature(method).parameters)[2:],
-        (*call.query.shape[:-1], call.key.shape[-2]),
-    )
+    wanted = list(inspect.signature(method).parameters)[2:]
+    options = {name: offered[name] for name in wanted if name in offered}
+    shape = (*call.query.shape[:-1], call.key.shape[-2])
     try:
-        options = {name: offered[name] for name in wanted if name in offered}
         return method(call.query, call.key, **options).float().expand(shape)
     except Exception as error:
         raise AttentionError(

@@ -1,3 +1,2 @@
-from vitmask.attention.swap import observing as intercepting  # FORWARD
 from vitmask.numerics.precision import keeping_modes as keeping_modes  # FORWARD
 from vitmask.numerics.runner import capture_calls as capture_calls  # FORWARD

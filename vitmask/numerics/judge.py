@@ -25,6 +25,7 @@ from vitmask.numerics.oracle import (
     Deviation,
     Oracle,
     SoftmaxOracle,
+    VariantOracle,
     distance,
     live_rows,
     norm,
@@ -32,7 +33,6 @@ from vitmask.numerics.oracle import (
 )
 from vitmask.numerics.precision import HALF
 from vitmask.numerics.runner import Results, Runner, random_upstream
-from vitmask.numerics.variant_oracle import VariantOracle
 
 Parts = Literal["all", "output", "gradients"]
 
@@ -98,9 +98,9 @@ class Judgement:
 
     def better_backend(self, device: torch.device) -> tuple[str, float] | None:
         """The first built-in backend that keeps the gradients on this very call, and its error."""
-        oracle = self.oracle
+        oracle, call, upstream = self.oracle, self.oracle.call, self.oracle.upstream
         for name, backend in _ALTERNATIVES.items() if oracle is oracle.softmax else ():
-            results = Runner(Adapter(backend), device, True).differentiate(oracle.call, oracle.upstream)
+            results = Runner(Adapter(backend), device, autocast=True).differentiate(call, upstream)
             if (error := _gradient_error(results, oracle.truth).error) < _LOST / 2:
                 return name, error
         return None
@@ -140,9 +140,8 @@ def _by_budget(runner: Runner, call: Call, upstream: Tensor | None, parts: Parts
     is_off = parts != "gradients" and output.budget_used > 1
     culprit = output if is_off else max(judged, key=attrgetter("budget_used"))
     beyond = Verdict.NOT_FINITE if culprit.error == math.inf else Verdict.OTHER_FORMULA
-    return Judgement(
-        Verdict.WITHIN_BUDGET if culprit.budget_used <= 1 else beyond, culprit, judged, results, oracle
-    )
+    verdict = Verdict.WITHIN_BUDGET if culprit.budget_used <= 1 else beyond
+    return Judgement(verdict, culprit, judged, results, oracle)
 
 
 def _results_and_oracle(runner: Runner, call: Call, upstream: Tensor) -> tuple[Results, Oracle]:
@@ -202,9 +201,8 @@ def _gradient_error(results: Results, truth: Results) -> GradientError:
     errors = {part: distance(results[part], truth[part]) / max(norm(truth[part]), floor) for part in parts}
     part = max(parts, key=errors.__getitem__)
     error = results[part].double() - truth[part]
-    return GradientError(
-        part, errors[part], norm(error.mean(-2)) * error.shape[-2] ** 0.5 / (norm(error) or 1)
-    )
+    bias = norm(error.mean(-2)) * error.shape[-2] ** 0.5 / (norm(error) or 1)
+    return GradientError(part, errors[part], bias)
 
 
 def model_tolerance(dtypes: Iterable[torch.dtype]) -> float:

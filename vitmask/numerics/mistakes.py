@@ -31,7 +31,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SiLU": F.silu,
     "missing": lambda x: x,
 }
-_Formulas = Iterator[tuple[str, Callable[[Call], Tensor]]]  # each with its cause
+_Formula = Callable[[Call], Tensor]
+_Formulas = Iterator[tuple[str, _Formula]]  # each with its cause
 
 
 class Mistake(NamedTuple):
@@ -65,16 +66,15 @@ def layer_mistakes() -> Iterator[Mistake]:
     for name, activation in _ACTIVATIONS.items():
         replacement = partial(lambda activation, x, *_, **__: activation(x), activation)
         yield Mistake(f"The activation is {name}, unlike `stock`'s.", replacement, (F.gelu, F.relu, F.silu))
-    norms: dict[str, dict[str, Any]] = {
-        "The variance divides by n - 1: pass correction=0.": {"correction": 1},
-        "The norm adds eps to the deviation, not to the variance.": {"outside": True},
-        "The norm divides by x.std() + eps, not by sqrt(x.var(correction=0) + eps).": {
-            "correction": 1,
-            "outside": True,
-        },
-        **{f"eps is {eps:g}, unlike `stock`'s.": {"own_eps": eps} for eps in (1e-5, 1e-6, 1e-12, 1e-3)},
-    }
-    yield from (Mistake(cause, partial(_layer_norm, **how), (F.layer_norm,)) for cause, how in norms.items())
+
+    def norm(cause: str, **how: Any) -> Mistake:
+        return Mistake(cause, partial(_layer_norm, **how), (F.layer_norm,))
+
+    yield norm("The variance divides by n - 1: pass correction=0.", correction=1)
+    yield norm("The norm adds eps to the deviation, not to the variance.", outside=True)
+    by_std = "The norm divides by x.std() + eps, not by sqrt(x.var(correction=0) + eps)."
+    yield norm(by_std, correction=1, outside=True)
+    yield from (norm(f"eps is {eps:g}, unlike `stock`'s.", own_eps=eps) for eps in (1e-5, 1e-6, 1e-12, 1e-3))
 
 
 def wrong_scale(factor: float, *, by_hand: bool = False) -> Mistake:
@@ -145,24 +145,19 @@ def _in_scale(example: Call) -> _Formulas:
 
 
 def _in_mask(example: Call) -> _Formulas:
-    def as_if(change: Callable[[Any], Tensor]) -> Callable[[Call], Tensor]:
+    def as_if(change: Callable[[Any], Tensor]) -> _Formula:
         return lambda call: _with(call, attn_mask=change(call.attn_mask))
 
     if example.attn_mask is None:
         return
     inverted = "The mask is inverted: True allows in SDPA, but blocks in nn.MultiheadAttention."
     yield "The mask is ignored.", partial(_with, attn_mask=None, is_causal=False)
-    if example.attn_mask.dtype == torch.bool:
+    if (allowed := example.attn_mask).dtype == torch.bool:
         yield inverted, as_if(torch.logical_not)
         yield "The boolean mask is added as 0/1: set blocked scores to -inf.", as_if(Tensor.float)
-        yield (
-            "The mask is applied after the softmax.",
-            lambda call: _scores(call).softmax(-1) * call.attn_mask @ call.value,
-        )
-        yield (
-            "The scores are multiplied by the mask: set blocked ones to -inf, not 0.",
-            lambda call: (_scores(call) * call.attn_mask).softmax(-1) @ call.value,
-        )
+        yield "The mask is applied after the softmax.", _weighted_by(lambda x: x.softmax(-1) * allowed)
+        multiplied = _weighted_by(lambda scores: (scores * allowed).softmax(-1))
+        yield "The scores are multiplied by the mask: set blocked ones to -inf, not 0.", multiplied
     else:
         scale = example.softmax_scale()
         yield inverted, as_if(lambda mask: mask < 0)
@@ -179,30 +174,27 @@ def _in_causal_mask(example: Call) -> _Formulas:
     queries, keys = example.query.shape[-2], example.key.shape[-2]
     seen = example.query.new_ones(queries, keys, dtype=torch.bool).tril
 
+    def up_to(diagonal: int) -> _Formula:
+        return partial(_with, is_causal=False, attn_mask=seen(diagonal))
+
     def hides_itself(first_row: int, call: Call) -> Tensor:
         """The first query then sees nothing, and each way to write a mask gives it another output."""
-        hard = _with(call, is_causal=False, attn_mask=seen(-1))
+        hard = up_to(-1)(call)
         soft = _with(call, is_causal=False, attn_mask=~seen(-1) * -1e9 + call.query.new_zeros(()))
         first = (hard, soft, hard.nan_to_num(), _with(call), call.value.mean(-2, keepdim=True))[first_row]
         return torch.cat([first[..., :1, :], hard[..., 1:, :]], dim=-2)
 
     off_by_one = "The causal mask is off by one: query i must see keys 0 to i, itself included."
     yield "The causal mask is missing: `is_causal` is ignored.", partial(_with, is_causal=False)
-    yield off_by_one, partial(_with, is_causal=False, attn_mask=seen(1))
+    yield off_by_one, up_to(1)
     yield from ((off_by_one, partial(hides_itself, first_row)) for first_row in range(5))
-    yield (
-        "The causal mask is aligned to the last key, not the first.",
-        partial(_with, is_causal=False, attn_mask=seen(keys - queries)),
-    )
+    yield "The causal mask is aligned to the last key, not the first.", up_to(keys - queries)
 
 
 def _in_softmax(example: Call) -> _Formulas:
     for axis, name in {-4: "images", -3: "heads", -2: "queries"}.items():
-        yield (
-            WRONG_AXIS.format(name),
-            partial(lambda axis, call: _scores(call).softmax(axis) @ call.value, axis),
-        )
-    yield "The softmax is missing.", lambda call: _scores(call) @ call.value
+        yield WRONG_AXIS.format(name), _weighted_by(partial(torch.softmax, dim=axis))
+    yield "The softmax is missing.", _weighted_by(_as_is)
 
 
 def _in_layout(example: Call) -> _Formulas:
@@ -250,9 +242,7 @@ def _with(call: Call, *tensors: Tensor, **changes: Any) -> Tensor:
     return reference(**call._asdict() | dict(zip(Call._fields, tensors, strict=False)) | changes)
 
 
-def _between(
-    before: Callable[[Tensor], Tensor], after: Callable[[Tensor], Tensor]
-) -> Callable[[Call], Tensor]:
+def _between(before: Callable[[Tensor], Tensor], after: Callable[[Tensor], Tensor]) -> _Formula:
     """Softmax attention with `before` applied to query, key and value, and `after` to the output."""
     return lambda call: after(_with(call, *map(before, call[:3])))
 
@@ -261,8 +251,9 @@ def _as_is(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _scores(call: Call) -> Tensor:
-    return call.query @ call.key.mT * call.softmax_scale()
+def _weighted_by(weights_of: Callable[[Tensor], Tensor]) -> _Formula:
+    """Attention with another function from the scores to the weights."""
+    return lambda call: weights_of(call.query @ call.key.mT * call.softmax_scale()) @ call.value
 
 
 def _split(tokens: Tensor, heads: int) -> Tensor:

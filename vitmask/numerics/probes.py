@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name
 from vitmask.errors import WrongKernelError
+from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
 from vitmask.numerics.faults import Fault, wrong_dropout, wrong_gradient, wrong_softmax_axis
 from vitmask.numerics.judge import Judgement, Verdict, judge
@@ -110,9 +111,7 @@ def _first_images(captured: Captured) -> Captured:
     backend, images = runner.backend, -(-TOKENS // call.key.shape[-2])
     if call.query.ndim != 4 or len(call.query) <= images or backend.takes_context or backend.reference:
         return captured
-    first = Call._make(
-        item[:images] if isinstance(item, Tensor) and item.ndim == 4 else item for item in call
-    )
+    first = map_tensors(lambda tensor: tensor[:images] if tensor.ndim == 4 else tensor, call)
     return Captured(runner, first, None if upstream is None else upstream[:images])
 
 

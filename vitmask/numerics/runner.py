@@ -163,9 +163,9 @@ def is_parameter(part: str) -> bool:
 
 def describe_part(part: str) -> str:
     """A key of `Results` as it reads after "the"."""
-    return (
-        f"gradient of the {part}" if is_parameter(part) else part if part == "output" else f"{part} gradient"
-    )
+    if is_parameter(part):
+        return f"gradient of the {part}"
+    return part if part == "output" else f"{part} gradient"
 
 
 def random_upstream(call: Call) -> Tensor:

@@ -15,8 +15,8 @@ from vitmask.errors import UnsupportedArgumentError, WrongKernelError
 from vitmask.numerics import precision
 from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.report import Grade
+from vitmask.numerics.oracle import reference_of
 from vitmask.numerics.runner import Results, Runner, WrongShapeError, yardstick_of
-from vitmask.numerics.variant_oracle import reference_of
 
 # How code says "I do not do that" on purpose. vitmask's own refusals are ValueErrors.
 REFUSALS = (NotImplementedError, AssertionError, ValueError)
@@ -39,7 +39,6 @@ class Outcome(NamedTuple):
         return self.grade, self.cause or self.detail
 
 
-PASSED = Outcome(Grade.PASS)
 Check = Callable[["Harness", Cases], Outcome]
 
 
@@ -108,9 +107,8 @@ class Harness:
         (batch, heads, tokens, width), keys = call.query.shape, call.key.shape[2]
         prefix, grid = self.layout or _layout_of(tokens)
         like = self.site or Site("attn", 1, 4, heads, width, None)
-        site = Site(
-            like.name, like.index, like.count, heads, width, vars(like).get("dim", heads * width), grid
-        )
+        dim = vars(like).get("dim", heads * width)
+        site = Site(like.name, like.index, like.count, heads, width, dim, grid)
         backend = Adapter(built_for(site, self.fn), variant=self.variant, reference=self.reference)
         if backend.takes_context and not self.layout and tokens not in _GRID_TOKENS:
             raise Skipped("A context is supplied for the grids of usual ViTs.")
@@ -134,9 +132,8 @@ def move_parameters(runner: Runner) -> None:
     """Add noise to the parameters, since a table of zeros would hide every mistake in its use."""
     generator = precision.seeded()
     for parameter in runner.parameters().values():
-        parameter += (
-            0.1 * precision.noise_like(parameter, generator) * (parameter.square().mean().sqrt().item() or 1)
-        )
+        size = parameter.square().mean().sqrt().item() or 1
+        parameter += 0.1 * precision.noise_like(parameter, generator) * size
 
 
 def options_of(call: Call) -> set[str]:

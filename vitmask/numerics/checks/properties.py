@@ -1,24 +1,126 @@
-"""Checks of one property each, which mostly compare a backend with itself.
+"""The checks, each of one property of a backend.
 
-An invariant holds for any attention, and breaking it fails. A hazard is an input on which the right formula
-can still ruin a run, and it only warns.
+`agrees` asks the judge whether the formula is right. An invariant holds for any attention, and breaking it
+fails. A hazard is an input on which the right formula can still ruin a run, and it only warns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.call import Call
+from vitmask.errors import WrongKernelError
 from vitmask.numerics.attention_weights import attention_weights
-from vitmask.numerics.checks.cases import Cases
-from vitmask.numerics.checks.harness import PASSED, REFUSALS, Harness, Outcome, move_parameters
+from vitmask.numerics.checks.cases import Case, Cases
+from vitmask.numerics.checks.harness import (
+    REFUSALS,
+    Harness,
+    Outcome,
+    Skipped,
+    crash,
+    move_parameters,
+    refusal,
+)
 from vitmask.numerics.checks.report import Grade
 from vitmask.numerics.faults import Fault, wrong_dropout, wrong_gradient, wrong_softmax_axis
-from vitmask.numerics.judge import judge
+from vitmask.numerics.judge import Judgement, Parts, Verdict, judge
+from vitmask.numerics.mistakes import Cause, explain_output, factor_between
 from vitmask.numerics.precision import HALF
-from vitmask.numerics.runner import Results, describe_part, random_upstream
+from vitmask.numerics.runner import Results, WrongShapeError, describe_part, random_upstream
+
+_PASSED = Outcome(Grade.PASS)
+_ROUNDS = "It loses precision: it computes in fewer bits than its inputs have, as in TF32 or after a cast."
+_ROUNDS_IN_HALF = "It loses precision: compute the scores and softmax in float32."
+_OVERFLOWS = "It overflows: compute the scores and softmax in float32."
+
+
+def agrees(
+    harness: Harness,
+    cases: Iterable[Case],
+    parts: Parts = "all",
+    *,
+    optional: bool = False,
+    only_warn: bool = False,
+    if_not_finite: str = "",
+    if_crashed: str = "",
+) -> Outcome:
+    """The first failure among the cases, or else the first warning, or else the largest error.
+
+    Args:
+        optional: A crash counts as a refusal.
+        only_warn: The cases are so hard that a wrong result is no fault.
+        if_not_finite, if_crashed: The likely cause of a NaN that no known mistake explains, and of a crash.
+    """
+    errors: list[float] = []
+    refused: list[tuple[str, Exception]] = []
+    warning = None
+    for label, call, strided in cases:
+        is_half = call.value.dtype in HALF
+        try:
+            runner = replace(harness.runner(call), strided=strided)
+            found = judge(runner, call, parts=parts, may_round=harness.rounds or is_half)
+        except WrongKernelError:
+            raise
+        except Exception as error:
+            if isinstance(error, REFUSALS) or (optional and not isinstance(error, WrongShapeError)):
+                refused.append((label, error))
+                continue
+            failure = crash(error)
+            return failure._replace(detail=f"With {label}: {failure.detail} {if_crashed}".strip())
+
+        # The `output` check has warned already of a backend that rounds in float32.
+        is_known = found.verdict == Verdict.COARSER_ROUNDING and harness.rounds and not is_half
+        if found.verdict == Verdict.WITHIN_BUDGET or is_known:
+            if call.key.shape[-2] > 1:  # one key has no query gradient to be relative to
+                errors.append(found.culprit.error)
+        elif (outcome := _graded(harness, found, label, only_warn, if_not_finite)).grade == Grade.FAIL:
+            return outcome
+        else:
+            warning = warning or outcome
+
+    if warning or not errors:
+        return warning or refusal(refused[0][1])
+    labels = ", ".join(label for label, error in refused if not isinstance(error, Skipped))
+    return Outcome(Grade.PASS, f"error {max(errors):.0e}" + (f"; refuses {labels}" if labels else ""))
+
+
+def _graded(harness: Harness, found: Judgement, label: str, only_warn: bool, if_not_finite: str) -> Outcome:
+    """A result beyond the budget as a warning or a failure, with its likely cause."""
+    (part, error, used), dtype = found.culprit, found.oracle.call.value.dtype
+    against_itself = harness.yardstick == "itself"
+    symptom = f"is off by {error:.1e}, {used:,.1f} times the rounding budget"
+    if found.verdict == Verdict.NOT_FINITE:
+        grade, symptom = Grade.WARN if only_warn or against_itself else Grade.FAIL, "is not finite"
+        cause = Cause(_OVERFLOWS) if only_warn else _cause(harness, found) or Cause(if_not_finite)
+    elif found.verdict == Verdict.COARSER_ROUNDING or only_warn:
+        rounds = "It loses precision." if against_itself else _ROUNDS
+        grade, cause = Grade.WARN, Cause(_ROUNDS_IN_HALF if dtype in HALF else rounds)
+    elif against_itself:
+        grade, cause = Grade.FAIL, Cause(f"It computes something else in {dtype}.")
+    else:
+        grade, cause = Grade.FAIL, _cause(harness, found) or Cause()
+    detail = f"{cause} With {label}, the {describe_part(part)} {symptom}.".strip()
+    return Outcome(grade, detail, cause if cause.wording else (label, part, found.verdict))
+
+
+def _cause(harness: Harness, found: Judgement) -> Cause | None:
+    part = found.culprit.part
+    actual, truth = found.results[part].double(), found.oracle.truth[part]
+    if part == "output" and not harness.variant:
+        return explain_output(found.oracle.call.to(torch.float64), actual, truth)
+    if not actual.isfinite().all():
+        return None
+    if part == "output":
+        return Cause("It differs from its reference.")
+    if not actual.any():
+        return Cause(f"No gradient reaches the {part}: a path is detached.")
+    if (factor := factor_between(actual, truth, share=0.05)) is not None:
+        wrong = f"The backward pass is wrong: the {describe_part(part)} is"
+        return Cause(wrong + " {:.6g} times what it should be.", factor)
+    return Cause("The output is right, so the backward pass is wrong or part of the path is detached.")
 
 
 def softmax_axis(harness: Harness, cases: Cases) -> Outcome:
@@ -35,14 +137,14 @@ def dropout(harness: Harness, cases: Cases) -> Outcome:
 def output_dtype(harness: Harness, cases: Cases) -> Outcome:
     if (returned := harness(cases.call()).dtype) != cases.dtype:
         return _warning(f"It returns {returned}. Cast the output back to the input's dtype.")
-    return PASSED
+    return _PASSED
 
 
 def repeatable(harness: Harness, cases: Cases) -> Outcome:
     call = cases.call(tokens=64)
     first, second = (harness.runner(call).differentiate(call, seed=seed)["output"] for seed in range(2))
     if _same(first.nan_to_num(), second.nan_to_num()):
-        return PASSED
+        return _PASSED
     return _failure("Two calls give different outputs: dropout or noise is applied although dropout_p is 0.")
 
 
@@ -54,7 +156,7 @@ def inputs_untouched(harness: Harness, cases: Cases) -> Outcome:
         for name, before, after in zip(Call._fields, call, copies, strict=True):
             if isinstance(before, Tensor) and not torch.equal(before, after):  # type: ignore[arg-type]
                 return _failure(f"It changes its input `{name}` in place. Write x = x * y, not x *= y.")
-    return PASSED
+    return _PASSED
 
 
 def backward_matches_forward(harness: Harness, cases: Cases) -> Outcome:
@@ -77,22 +179,19 @@ def backward_matches_forward(harness: Harness, cases: Cases) -> Outcome:
             return _outcome_of(fault)
         if is_plain:
             idle = [part for part in own.parameters() if not results[part].any()]
-    return _warning(f"The {idle[0]} has no effect, so it cannot learn.") if idle else PASSED
+    return _warning(f"The {idle[0]} has no effect, so it cannot learn.") if idle else _PASSED
 
 
 def masked_keys_have_no_influence(harness: Harness, cases: Cases) -> Outcome:
     hidden = ~cases.padding().mT  # (2, 1, S, 1)
     for call in list(_accepted(harness, *_padded_calls(cases))):
         key, value = (torch.where(hidden, 5 * cases.noise(*given.shape), given) for given in call[1:3])
-        before, after = (
-            harness.differentiate(call),
-            harness.differentiate(call._replace(key=key, value=value)),
-        )
+        before, after = map(harness.differentiate, (call, call._replace(key=key, value=value)))
         if not _same(after["output"], before["output"]):
             return _failure("Changing the keys and values that the mask blocks changes the output.")
         if not all(_same(before[part] * ~hidden, before[part]) for part in ("key", "value")):
             return _failure("Keys or values that the mask blocks receive gradient.")
-    return PASSED
+    return _PASSED
 
 
 def images_do_not_mix(harness: Harness, cases: Cases) -> Outcome:
@@ -108,7 +207,7 @@ def images_do_not_mix(harness: Harness, cases: Cases) -> Outcome:
             for part in ("output", "query", "key", "value"):
                 if not _same(after[part][watched].nan_to_num(), before[part][watched].nan_to_num()):
                     return _failure(f"Changing one image of a batch changes another's {describe_part(part)}.")
-    return PASSED
+    return _PASSED
 
 
 def fully_masked_rows(harness: Harness, cases: Cases) -> Outcome:
@@ -124,7 +223,7 @@ def fully_masked_rows(harness: Harness, cases: Cases) -> Outcome:
             )
         if (results["output"] * ~valid.mT).any():
             return _warning("A fully masked row attends to the keys it may not see, and is not zero.")
-    return PASSED
+    return _PASSED
 
 
 def nan_in_padding(harness: Harness, cases: Cases) -> Outcome:
@@ -132,7 +231,7 @@ def nan_in_padding(harness: Harness, cases: Cases) -> Outcome:
         key, value = (given.masked_fill(~cases.padding().mT, torch.nan) for given in call[1:3])
         if not _is_finite(harness.differentiate(call._replace(key=key, value=value))):
             return _warning("NaN in masked keys or values leaks into the results.")
-    return PASSED
+    return _PASSED
 
 
 def real_nan_shows(harness: Harness, cases: Cases) -> Outcome:
@@ -141,7 +240,7 @@ def real_nan_shows(harness: Harness, cases: Cases) -> Outcome:
         getattr(call, name)[0, 0, 3] = torch.nan
         if not harness.differentiate(call)["output"].isnan().any():
             return _warning(f"A NaN in a {name} that is attended to is hidden, so a broken run looks well.")
-    return PASSED
+    return _PASSED
 
 
 def mask_changed_after_forward(harness: Harness, cases: Cases) -> Outcome:
@@ -154,7 +253,7 @@ def mask_changed_after_forward(harness: Harness, cases: Cases) -> Outcome:
             return _warning(f"Backward raises {when}")
         if not all(_same(results[part].nan_to_num(), expected[part].nan_to_num()) for part in results):
             return _warning(f"Gradients change {when}")
-    return PASSED
+    return _PASSED
 
 
 def very_negative_bias(harness: Harness, cases: Cases) -> Outcome:
@@ -166,10 +265,8 @@ def very_negative_bias(harness: Harness, cases: Cases) -> Outcome:
     results = harness.differentiate(call, upstream)
     ratio = (results["value"].double() * call.value).sum() / (results["output"].double() * upstream).sum()
     if abs(ratio - 1) < 0.02:
-        return PASSED
-    return _warning(
-        f"With rows filled with -1e9, the value gradient is {ratio:.3g} times what forward implies."
-    )
+        return _PASSED
+    return _warning(f"With rows of -1e9, the value gradient is {ratio:.3g} times what forward implies.")
 
 
 def shared_offsets(harness: Harness, cases: Cases) -> Outcome:
@@ -195,7 +292,7 @@ def _warning(detail: str) -> Outcome:
 
 
 def _outcome_of(fault: Fault | None) -> Outcome:
-    return PASSED if fault is None else Outcome(Grade.FAIL, fault.sentence, fault.kind)
+    return _PASSED if fault is None else Outcome(Grade.FAIL, fault.sentence, fault.kind)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -1,27 +1,34 @@
-"""`check_attention`: grade an attention function, property by property."""
+"""`check_attention` and `check_in_model`: which checks run on a backend, and in what order."""
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import torch
+from torch import Tensor, nn
 
-from vitmask.attention.adapter import name_of
-from vitmask.attention.call import Backend
-from vitmask.attention.context import Site
+from vitmask.attention.adapter import Adapter, name_of
+from vitmask.attention.call import Backend, Call
+from vitmask.attention.context import Context, Site
+from vitmask.attention.registry import Attention
+from vitmask.attention.swap import observing, track_tokens
 from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics.checks import properties
 from vitmask.numerics.checks.cases import Case, Cases
-from vitmask.numerics.checks.formula import agrees
-from vitmask.numerics.checks.harness import Check, Harness, Outcome, crash
+from vitmask.numerics.checks.harness import Check, Harness, Outcome, crash, options_of
+from vitmask.numerics.checks.properties import agrees
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.judge import Parts
 from vitmask.numerics.precision import HALF, dtype_name, float64_device, without_side_effects, without_tf32
+from vitmask.numerics.probes import probe
+from vitmask.numerics.runner import first_call
 from vitmask.targets import place_of
 
 _MAX_HEADS = 64
+_IN_MODEL = "in the model"
 _OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
 _UNCHECKED = (
     "Without a reference, the formula itself is unchecked: this shows only that it agrees with itself. To "
@@ -41,7 +48,7 @@ _COMPARISONS: dict[str, Check] = {
     "dropout_p": properties.dropout,
     "very negative bias": properties.very_negative_bias,
 }
-OPTION_CHECKS = _COMPARISONS.keys() - {"extreme scores", "very negative bias"}
+_OPTION_CHECKS = _COMPARISONS.keys() - {"extreme scores", "very negative bias"}
 _SOFTMAX_ONLY = ("dropout_p", "very negative bias", "float64")
 _BACKWARD = "backward agrees with forward"
 _INVARIANTS: dict[str, Check] = {
@@ -83,10 +90,60 @@ def check_attention(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     harness = Harness(fn, device, variant, reference, site)
     cases = Cases(float64_device(device), torch.float32, *((site.heads, site.head_dim) if site else ()))
-    return report_on(harness, run_checks(harness, cases), strict)
+    return _report(harness, _run_checks(harness, cases), strict)
 
 
-def report_on(harness: Harness, findings: list[Finding], strict: bool) -> CheckReport:
+def check_in_model(
+    attention: Attention, model: nn.Module, forward: Callable[[], Tensor], *, strict: bool = False
+) -> CheckReport:
+    """`check_attention` for a backend that is put into a model. `forward` runs that on a few images."""
+    device, sites = next(model.parameters()).device, attention.put_into(model)
+    harness = Harness(attention.backend, device, attention.variant, attention.reference)
+    seen: list[tuple[Context | None, Call]] = []
+
+    def observe(site: str, backend: Adapter, call: Call) -> Tensor:
+        if site in sites:
+            seen.append((backend.context, call))
+        return first_call(site, backend, call)
+
+    track_tokens(model)
+    try:
+        with observing(model.train(), observe):
+            forward()
+    except AttentionError as error:
+        return _report(harness, [Finding(_IN_MODEL, Grade.FAIL, str(error))], strict)
+
+    context, first = seen[0]
+    assert context is not None
+    harness.site = context.site
+    with suppress(AttentionError):  # with no one grid, the harness makes one up
+        harness.layout = context.prefix_tokens, context.grid
+    options = {option for _, call in seen for option in options_of(call)}
+    harness.left_out = dict.fromkeys(_OPTION_CHECKS - options, "The model does not ask for that.")
+    heads, (tokens, width) = first.query.shape[-3], first.key.shape[-2:]
+    findings = _run_checks(harness, Cases(float64_device(device), torch.float32, heads, width, tokens))
+
+    shapes = " and ".join(dict.fromkeys(str(tuple(call.query.shape)) for _, call in seen))
+    summary = f"{len(sites)} sites; query {shapes}; {', '.join(sorted(options)) or 'no options'}"
+    has_failed = any(finding.grade == Grade.FAIL for finding in findings)
+    problem = None if has_failed else _probed(model, forward, sites)
+    return _report(harness, [problem or Finding(_IN_MODEL, Grade.PASS, summary), *findings], strict)
+
+
+def _probed(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
+    """The first problem that a probe finds at any site. The other checks took the first site's shape."""
+    with without_tf32():
+        measured = probe(model, forward, torch.float32)
+    for site, found in measured.items():
+        if site in sites and found["fault"]:
+            return Finding(_IN_MODEL, Grade.FAIL, f"At {site}: {found['fault']}")
+        if site in sites and (used := float(found["budget_used"] or 0)) > 1:
+            detail = f"At {site}: Its {found['worst']} is {used:,.1f} times the rounding budget."
+            return Finding(_IN_MODEL, Grade.WARN if found.get("is_rounding") else Grade.FAIL, detail)
+    return None
+
+
+def _report(harness: Harness, findings: list[Finding], strict: bool) -> CheckReport:
     hint, yardstick = "", "float64"
     if harness.reference is not None:
         yardstick = f"{name_of(harness.reference)} in float64"
@@ -97,7 +154,7 @@ def report_on(harness: Harness, findings: list[Finding], strict: bool) -> CheckR
     return CheckReport(harness.name, str(harness.device), tuple(findings), strict, hint, yardstick)
 
 
-def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
+def _run_checks(harness: Harness, cases: Cases) -> list[Finding]:
     """Every check's finding, at the first shape and dtype in which the backend runs."""
     try:
         with without_side_effects(harness.device), without_tf32(), warnings.catch_warnings(action="ignore"):
@@ -112,10 +169,8 @@ def run_checks(harness: Harness, cases: Cases) -> list[Finding]:
     assert error is not None
     if isinstance(error, AttentionError) and harness.shared is None:  # the class cannot be built or called
         raise error
-    shape = tuple(shapes[0].call().query.shape)
-    return [
-        Finding("runs", Grade.FAIL, f"On inputs of shape {shape}{place_of(error)}: {crash(error).detail}")
-    ]
+    where = f"On inputs of shape {tuple(shapes[0].call().query.shape)}{place_of(error)}"
+    return [Finding("runs", Grade.FAIL, f"{where}: {crash(error).detail}")]
 
 
 def _findings(harness: Harness, cases: Cases, usable: list[torch.dtype]) -> list[Finding]:
@@ -179,17 +234,13 @@ class _Table:
         if name in harness.left_out:
             return self.skip(name, harness.left_out[name])
         outcome = harness.run(check, self.cases.in_dtype(dtype or self.cases.dtype), on_crash)
-        grade, detail, first = (
-            outcome.grade,
-            outcome.detail,
-            self._first_shown.setdefault(outcome.reason, name),
-        )
-        if grade == Grade.FAIL and name in OPTION_CHECKS:
+        grade, first = outcome.grade, self._first_shown.setdefault(outcome.reason, name)
+        if grade == Grade.FAIL and name in _OPTION_CHECKS:
             harness.left_out[name] = f"It needs `{name}` to pass."  # so that it hides nothing in later checks
         if grade == Grade.FAIL and first != name:
             return self.skip(name, f"It fails for the same reason as `{first}`.")
         is_repeat = grade == Grade.WARN and first != name
-        self.findings.append(Finding(name, grade, f"As in `{first}`." if is_repeat else detail))
+        self.findings.append(Finding(name, grade, f"As in `{first}`." if is_repeat else outcome.detail))
         return grade
 
 
@@ -206,9 +257,8 @@ def _in_arithmetic(harness: Harness, cases: Cases, names: set[str], autocast: bo
             yield properties.output_dtype(harness, cases)
         for name, check in (_COMPARISONS | _INVARIANTS | _HAZARDS).items():
             if name in names:
-                yield harness.run(
-                    check, cases.in_dtype(cases.dtype), Grade.WARN if name in _HAZARDS else Grade.FAIL
-                )
+                on_crash = Grade.WARN if name in _HAZARDS else Grade.FAIL
+                yield harness.run(check, cases.in_dtype(cases.dtype), on_crash)
 
     cases, harness.autocast = replace(cases, brief=True), autocast
     try:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vitmask.numerics.diff.locating import Culprit, TracePair, equals
 from vitmask.numerics.diff.report import Difference, described, listed, place
-from vitmask.numerics.diff.trace import Activation, Draw, ModuleCall, Trace
+from vitmask.numerics.diff.trace import Activation, Draw, ModuleCall, Trace, gradient_of
 from vitmask.numerics.judge import relative_error, rms
 from vitmask.numerics.mistakes import (
     Mistake,
@@ -111,11 +111,11 @@ def _known_mistake(pair: TracePair, other: ModuleCall, evidence: Activation) -> 
         return [value for value in values if value.shape == evidence.value.shape]
 
     # The scale is fitted on the first activation of the evidence's shape that it moves.
-    for index, values in enumerate(zip(rescaled(1.0), rescaled(1.001), strict=False)):
-        if not torch.equal(*values):
-            factor = fit_scale(evidence.value, lambda x, index=index: rescaled(x)[index], tolerance / 10)  # type: ignore[misc]
-            return mistake.cause if explains(mistake := wrong_scale(factor, by_hand=not attention)) else ""
-    return ""
+    is_still = list(map(torch.equal, rescaled(1.0), rescaled(1.001)))
+    if all(is_still):
+        return ""
+    factor = fit_scale(evidence.value, lambda factor: rescaled(factor)[is_still.index(False)], tolerance / 10)
+    return mistake.cause if explains(mistake := wrong_scale(factor, by_hand=not attention)) else ""
 
 
 def _causes_in_parameters(pair: TracePair, other: ModuleCall, call: ModuleCall) -> Iterator[str]:
@@ -163,12 +163,15 @@ def gradient_difference(pair: TracePair, theirs: dict[str, Tensor]) -> Differenc
         both = {link: link.of(theirs, ours) for link in pair.matching.links}
         errors = {link: relative_error(own, right, floor) for link, (right, own) in both.items()}
         wrong = {link: both[link] for link in both if errors[link] > tolerance}
-        error = max([_error_of_input_gradient(pair), *errors.values()])
+        of_images = relative_error(gradient_of(pair.mine.images), gradient_of(pair.stock.images))
+        error = max([of_images, *errors.values()])
     if error <= tolerance:
         return None
 
     # Both run again, to leave each activation its gradient.
-    pair = TracePair(*(trace.again(with_gradients=True) for trace in (pair.stock, pair.mine)), pair.matching)  # type: ignore[call-arg,arg-type]
+    pair = TracePair(
+        pair.stock.again(with_gradients=True), pair.mine.again(with_gradients=True), pair.matching
+    )
     stock_gradients(pair)
     _backward(pair)
     call, evidence = pair.first_wrong_gradient(tolerance, wrong)
@@ -192,15 +195,6 @@ def _backward(pair: TracePair) -> dict[str, Tensor] | Exception:
         return error
 
 
-def _error_of_input_gradient(pair: TracePair) -> float:
-    if pair.mine.images is None or pair.stock.images is None:
-        return 0.0
-    ours, theirs = (
-        torch.zeros_like(x) if x.grad is None else x.grad for x in (pair.mine.images, pair.stock.images)
-    )
-    return relative_error(ours, theirs)
-
-
 def _gradient_causes(pair: TracePair, wrong: _GradientPairs, evidence: Activation | None) -> Iterator[str]:
     if any(not ours.isfinite().all() for _, ours in wrong.values()):
         yield "The backward pass makes a NaN: look for a division, root or logarithm under a mask."
@@ -208,10 +202,8 @@ def _gradient_causes(pair: TracePair, wrong: _GradientPairs, evidence: Activatio
         yield f"No gradient reaches {listed(cut_off)}: {_DETACHED}"
     for name, (theirs, ours) in wrong.items():
         if ours.ndim == 2 and len(ours) == 3 * ours.shape[1]:
-            for part, third, right in zip(
-                ("query", "key", "value"), ours.chunk(3), theirs.chunk(3), strict=True
-            ):
-                if right.any() and not third.any():
+            for third, part in enumerate(("query", "key", "value")):
+                if theirs.chunk(3)[third].any() and not ours.chunk(3)[third].any():
                     yield f"No gradient reaches the {part}'s rows of {name}: {_DETACHED}"
     if evidence and evidence.gradient is None:
         yield f"No gradient passes through it: {_DETACHED}"
@@ -231,9 +223,8 @@ def dropout_difference(pair: TracePair) -> Difference | None:
         return None
     name = ""
     for call in pair.mine.calls:
-        if (twin := pair.twin(call)) and (
-            own := _dropout_cause(twin.draws, call.draws, with_sizes=pair.agree)
-        ):
+        twin = pair.twin(call)
+        if twin and (own := _dropout_cause(twin.draws, call.draws, with_sizes=pair.agree)):
             name, cause = call.name, own
             break
     return Difference("dropout", f"the dropout differs in {place(name)}.", cause, name)

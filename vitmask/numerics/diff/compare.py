@@ -17,12 +17,7 @@ from vitmask.numerics.diff.locating import TracePair
 from vitmask.numerics.diff.matching import Matching, matchings
 from vitmask.numerics.diff.parameters import not_loaded, parameter_differences
 from vitmask.numerics.diff.report import Difference, DiffReport, described, listed, place
-from vitmask.numerics.diff.scratch import (
-    converted,
-    copy_weights,
-    randomise_degenerate_weights,
-    scratch_tensors,
-)
+from vitmask.numerics.diff.scratch import converted, copy_weights, perturb_weights, scratch_tensors
 from vitmask.numerics.diff.trace import Inputs, Trace, paired_outputs, tracing, unwrapped
 from vitmask.numerics.precision import HALF, dtype_name, has_float64
 
@@ -48,9 +43,7 @@ def diff_models(stock: nn.Module, mine: nn.Module, images: Any, *, init: bool = 
     _require_comparable(stock, mine, images)
     first, notes = tensors_in(images)[0], []
     if first.ndim == 4 and len(first) > (keep := max(2, _ENOUGH_VALUES * len(first) // first.numel())):
-        images = map_tensors(
-            lambda given: given[:keep] if given.shape[:1] == first.shape[:1] else given, images
-        )
+        images = map_tensors(lambda x: x[:keep] if x.shape[:1] == first.shape[:1] else x, images)
         notes.append(f"The first {keep} images were used.")
     tensors = [*stock.parameters(), *mine.parameters(), *tensors_in(images)]
     device, dtypes = tensors[0].device, {torch.float32, *(t.dtype for t in tensors if t.is_floating_point())}
@@ -81,8 +74,8 @@ class _Comparison:
         self._found: dict[tuple[str, str | None], tuple[Difference, list[str]]] = {}
         self._settings: list[Difference] = []
         self._order: list[str | None] = []  # the modules of `mine`, as they return
-        randomise_degenerate_weights(stock, seed=0)
-        randomise_degenerate_weights(mine, seed=1)
+        perturb_weights(stock, seed=0)
+        perturb_weights(mine, seed=1)
         self._inputs = _arguments_for(stock, images), _arguments_for(mine, images)
         theirs, ours = map(independence.with_a_second_image, self._inputs)
         if theirs and ours and not Trace(stock, theirs).error:
@@ -254,9 +247,7 @@ def _require_comparable(stock: Any, mine: Any, images: Any) -> None:
                     f"{key} of `{name}` has no values yet. Run a lazy model once, or load its weights."
                 )
     if not tensors_in(images):
-        raise DiffError(
-            f"The input is a {type(images).__name__} with no tensor in it. Pass a batch of images."
-        )
+        raise DiffError(f"The input is a {type(images).__name__} with no tensor in it. Pass a batch.")
     if not tensors_in(images)[0].numel():
         raise DiffError("The input is empty. Pass a batch of two images or more.")
 

@@ -71,9 +71,7 @@ def _mixing(trace: Trace, axis: int, tolerance: float, look_inside: bool) -> Mod
             return False
         return ((before - after).abs() > tolerance * rms(before)).sum().item() * batch > before.numel()
 
-    after = trace.again(
-        inputs=map_tensors(lambda given: disturbed if given is images else given, trace.inputs)
-    )
+    after = trace.again(inputs=map_tensors(lambda x: disturbed if x is images else x, trace.inputs))
     culprit = first_to_change(trace, after, has_spread)
     if any(has_spread(*outputs) for outputs in paired_outputs(trace.result, after.result)):
         return culprit or trace.root

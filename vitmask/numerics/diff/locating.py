@@ -86,10 +86,8 @@ class TracePair:
 
         def is_misplaced(event: Event) -> bool:
             """Whether `stock` has other values at this boundary, as when a residual or a norm is left out."""
-            alike = self._same_boundary(event)
-            return bool(
-                alike and event.activation and not equals(event.activation, alike, self._fine_tolerance)
-            )
+            found, alike = event.activation, self._same_boundary(event)
+            return bool(alike and found and not equals(found, alike, self._fine_tolerance))
 
         for event in self.mine.events[1:]:
             found = event.activation
@@ -118,9 +116,8 @@ class TracePair:
             gradients = [other.gradient for other in others if other.gradient is not None]
             if not gradients or any(other.was_overwritten for other in others):
                 return False
-            return found.gradient is None or not any(
-                _same_values(found.gradient, g, tolerance) for g in gradients
-            )
+            own = found.gradient
+            return own is None or not any(_same_values(own, gradient, tolerance) for gradient in gradients)
 
         for event in reversed(self.mine.events):
             if not self._is_comparable(call := event.call):
@@ -143,11 +140,8 @@ class TracePair:
     def _same_boundary(self, event: Event) -> list[Event]:
         """The events at which modules of `stock` with just the same weights are entered, or return."""
         wanted = self._weights(event.call)
-        return [
-            Event(call, event.is_return)
-            for call, held in self._stock_weights.items()
-            if wanted and held == wanted
-        ]
+        alike = (call for call, held in self._stock_weights.items() if wanted and held == wanted)
+        return [Event(call, event.is_return) for call in alike]
 
     def _is_comparable(self, call: ModuleCall) -> bool:
         """Whether `stock` has a module boundary where this call of `mine` has its own.
@@ -156,11 +150,9 @@ class TracePair:
         """
         if not (wanted := self._weights(call)):
             return call.parent is None or self.counterpart(call) is not None
-        is_whole = {link for link in self.matching.links if link.stock.name in wanted} <= set(
-            self.links_in(call)
-        )
+        needed = {link for link in self.matching.links if link.stock.name in wanted}
         covered = {name for held in self._stock_weights.values() if held <= wanted for name in held}
-        return is_whole and covered == wanted
+        return needed.issubset(self.links_in(call)) and covered == wanted
 
     def _weights(self, call: ModuleCall) -> frozenset[str]:
         """The matched parameters that a call's module holds, by their names in `stock`."""

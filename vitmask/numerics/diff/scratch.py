@@ -64,7 +64,7 @@ def unregistered(model: nn.Module) -> dict[str, nn.Module]:
 
 
 @torch.no_grad()
-def randomise_degenerate_weights(model: nn.Module, seed: int) -> None:
+def perturb_weights(model: nn.Module, seed: int) -> None:
     """Put random values into parameters that are constant or next to zero, and enlarge small matrices.
 
     A head of zeros hides the whole model, a small layer scale its branch, and a zero bias its own absence.

@@ -132,10 +132,8 @@ class Trace:
         self._activations: dict[int, Activation] = {}
 
         given = _first_float(self.inputs)
-        self.images = leaf = None if given is None else given.detach().requires_grad_()
-        args, kwargs = map_tensors(
-            lambda t: (t if leaf is None or t is not given else leaf).clone(), self.inputs
-        )
+        leaf = self.images = torch.empty(0) if given is None else given.detach().requires_grad_()
+        args, kwargs = map_tensors(lambda tensor: (leaf if tensor is given else tensor).clone(), self.inputs)
         random.seed(self.seed)
         np.random.seed(self.seed)
         reseed(next(iter(tensors_in(self.inputs)), torch.empty(0)).device, self.seed)
@@ -170,10 +168,7 @@ class Trace:
         edges = [get_gradient_edge(outputs[index]) for index in live]
         with self.torch_calls.intercepted(self.model):
             torch.autograd.backward(edges, [upstream[index] for index in live])
-        return {
-            name: torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-            for name, weight in self.model.named_parameters()
-        }
+        return {name: gradient_of(weight) for name, weight in self.model.named_parameters()}
 
     def _recorded(self) -> ExitStack:
         hooks = ExitStack()
@@ -272,9 +267,8 @@ class TorchCalls:
     ) -> Tensor:
         if not p or not rest.get("train", training):
             return input
-        scale = self._rescale(
-            p, math.prod(input.shape if func in (F.dropout, torch.dropout) else input.shape[:2])
-        )
+        drawn_for = input.shape if func in (F.dropout, torch.dropout) else input.shape[:2]
+        scale = self._rescale(p, math.prod(drawn_for))
         return input.mul_(scale) if inplace else input * scale
 
     def _rescale(self, rate: float, size: int) -> float:
@@ -323,6 +317,10 @@ def tracing(device: torch.device) -> ExitStack:
     return stack
 
 
+def gradient_of(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP, whose own forward would wait for the other ranks."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
@@ -349,6 +347,5 @@ def _fields(output: Any) -> Any:
 
 def _first_float(value: Any) -> Tensor | None:
     """The tensor that stands for a module's input or output: the tokens, not a mask or the weights."""
-    return next(
-        (found for found in tensors_in(value) if found.is_floating_point() and not found.is_nested), None
-    )
+    floats = (found for found in tensors_in(value) if found.is_floating_point() and not found.is_nested)
+    return next(floats, None)
