@@ -1,7 +1,7 @@
 """Sigmoid attention: each key is weighed on its own, with no normalisation over the row.
 
-vitmask check attention=custom attention.fn=examples/sigmoid_attention.py:sigmoid_attention variant=true
-vitmask train attention=custom attention.fn=examples/sigmoid_attention.py:sigmoid_attention
+vitmask check attention=examples/sigmoid_attention.py:sigmoid_attention attention.variant=true
+vitmask train attention=examples/sigmoid_attention.py:sigmoid_attention attention.variant=true
 """
 
 import torch

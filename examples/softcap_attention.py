@@ -1,7 +1,7 @@
 """Soft-capped attention: a tanh keeps the scores within [-cap, cap], however large q and k grow.
 
-vitmask check attention=custom attention.fn=examples/softcap_attention.py:softcap_attention variant=true
-vitmask train attention=custom attention.fn=examples/softcap_attention.py:softcap_attention attention.cap=5
+vitmask check attention=examples/softcap_attention.py:softcap_attention attention.variant=true
+vitmask train attention=examples/softcap_attention.py:softcap_attention attention.variant=true attention.cap=5
 """
 
 import torch

@@ -1,94 +1,179 @@
-"""The docs' snippets run, their links lead somewhere, and their list of keys is whole."""
+"""The docs' snippets run, their links lead somewhere, and their keys and defaults are the config's."""
 
 import importlib
+import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
-from tests.commands import QUICK, ROOT, record, rows, train
+from tests.commands import QUICK, ROOT, record, rows, train, with_defaults
 from vitmask.cli.main import main
-from vitmask.comparison.answers import answer_of
-from vitmask.comparison.verdicts import compare
-from vitmask.settings import Settings
-from vitmask.settings.keys import flatten
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+DATA_CHOICES = ("sample", "folder", "imagenet")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def section(page, heading=None):
+    """The text of a page, or that under one of its headings."""
+    text = (DOCS / page).read_text()
+    return text.split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else text
 
 
 def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("number", range(1, 6))
-def test_each_problem_shows_the_failure_and_the_answer(number):
-    setup, *problems = (DOCS / "five-problems.md").read_text().split("\n## ")
-    code = "\n".join(blocks(setup + problems[number - 1], "python"))
-    assert code.count("\nassert ") + code.count("pytest.raises") >= 2
-    exec(code, {})
+def run_python(text):
+    exec("\n".join(blocks(text, "python")), names := {})
+    return names
 
 
-@pytest.mark.parametrize(
-    ("page", "result"), [("custom-attention.md", "gradients"), ("attention.md", "model")]
-)
-def test_python_snippets_run(page, result):
-    exec("\n".join(blocks((DOCS / page).read_text(), "python")), names := {})
-    assert result in names
+def save_files(text):
+    """Write each block that the reader is told to save."""
+    for name, content in re.findall(r"Save this as `(\S+)`.*?```\w+\n(.*?)```", text, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
 
 
-def test_a_loop_of_ones_own_gets_its_answer(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks((DOCS / "own-loop.md").read_text(), "python")), {})
-    assert [answer_of(verdict) for verdict in compare([tmp_path / "runs"]).verdicts] == ["baseline", "luck"]
+def commands(text):
+    """The arguments of each `vitmask` command in the text."""
+    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("vitmask ")]
 
 
-def test_the_tutorial_leads_from_a_class_to_a_verdict(tmp_path, monkeypatch):
-    text = (DOCS / "custom-attention.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_attention.py").write_text(blocks(text, "python")[0])
-    for line in "".join(blocks(text, "sh")).splitlines():
-        _, *arguments = shlex.split(line.replace("seed=0,1,2", "seed=0"))
-        assert main([*arguments, *(QUICK if arguments[0] == "train" else [])]) == 0, line
-    assert record(tmp_path / "outputs" / "mine" / "Tempered-seed0")["status"] == "finished"
-    assert "Tempered" in (tmp_path / "outputs" / "mine" / "report.html").read_text()
-    assert (tmp_path / "outputs" / "maps" / "distance.png").exists()
+def run_quickly(text):
+    for command, *arguments in commands(text):
+        shortened = with_defaults(QUICK, arguments) if command == "train" else arguments
+        assert main([command, *shortened]) == 0, arguments
+
+
+def answers(directory):
+    backends = json.loads(Path(directory, "comparison.json").read_text())["backends"]
+    return {name: backend["answer"] for name, backend in backends.items()}
+
+
+def test_the_tutorial_leads_from_a_class_to_an_answer():
+    text = section("custom-attention.md")
+    save_files(text)
+    run_quickly(
+        text.replace("seed=0,1,2", "seed=0").replace("vitmask check", "vitmask check model=vit_micro")
+    )
+    assert Path("outputs/maps/distance.png").exists()
+    assert answers("outputs/mine") == {"sdpa": "baseline", "Tempered": "variant"}
+
+
+@pytest.mark.slow
+def test_the_tutorial_works_from_python_too():
+    assert "model" in run_python(section("custom-attention.md"))
+
+
+def test_a_watched_loop_gets_its_answer():
+    text = section("own-loop.md", "Watching a training loop")
+    run_python(text)
+    assert main([*commands(text)[0], "--out", "report"]) == 0
+    assert answers("report") == {"stock": "baseline", "mine": "luck"}
+
+
+def test_the_fault_in_a_copy_is_found():
+    report = run_python(section("own-loop.md", "Finding the fault in a copy"))["report"]
+    assert report.first == "encoder.layers.encoder_layer_0.self_attention"
+    assert "scale" in report.differences[0].cause
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_way_to_extend_it_works(tmp_path, monkeypatch):
-    text = (DOCS / "extending.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    mine, own_trainer = blocks(text, "python")
-    (tmp_path / "mine.py").write_text(mine)
-    (tmp_path / "my_configs" / "experiment").mkdir(parents=True)
-    (tmp_path / "my_configs" / "experiment" / "short.yaml").write_text(blocks(text, "yaml")[0])
-    for number, line in enumerate("".join(blocks(text, "sh")).splitlines()):
-        run = train(tmp_path / str(number), *shlex.split(line)[2:])
-        assert record(run)["status"] == "finished", line
-    assert rows(tmp_path / "0", "weights/norm")
-    exec(own_trainer, names := {})
-    assert names["trainer"].callback_metrics["val/count"] == 24
+def test_a_trainer_of_ones_own_trains():
+    trainer = run_python(section("own-loop.md", "With Lightning"))["trainer"]
+    assert trainer.callback_metrics["val/count"] == 24
+
+
+def test_a_backend_is_swapped_in():
+    assert "model" in run_python(section("attention.md"))
+
+
+@pytest.mark.parametrize("number", range(1, 6))
+def test_each_problem_shows_the_failure_and_the_fix(number):
+    setup, *problems = section("precision.md", "Five problems").split("\n### ")
+    assert len(re.findall(r"^assert |pytest\.raises", problems[number - 1], re.MULTILINE)) >= 2
+    run_python(setup + problems[number - 1])
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "metric"),
+    [
+        ("data.md", "Using your own Dataset", "val/top1"),
+        ("models.md", "Choosing a model", "val/top1"),
+        ("runs.md", "Logging", "val/top1"),
+        ("configuration.md", "Adding your own choices", "val/top1"),
+        ("configuration.md", "Adding callbacks", "weights/norm"),
+    ],
+)
+def test_each_way_to_extend_it_works(page, heading, metric, tmp_path):
+    text = section(page, heading)
+    save_files(text)
+    runs = [train(tmp_path / str(number), *command[1:]) for number, command in enumerate(commands(text))]
+    assert {record(run)["status"] for run in runs} == {"finished"}
+    assert rows(runs[0], metric)
+
+
+def flattened(config, prefix=""):
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def quoted(cell):
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def stated_defaults(data):
+    """Each key in the two tables of defaults, with the value that is given for this choice of data."""
+    columns = {"Defaults that follow the data": 1 + DATA_CHOICES.index(data), "Other keys": 1}
+    stated = []
+    for heading, column in columns.items():
+        for row in re.findall(r"^\| (`.*)", section("configuration.md", heading), re.MULTILINE):
+            cells = row.split("|")
+            keys, values = quoted(cells[0]), quoted(cells[column]) or ["null"]
+            pairs = zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
+            stated += [f"{key}={value}" for key, value in pairs]
+    return dict(flattened(OmegaConf.to_container(OmegaConf.from_dotlist(stated))))
+
+
+@pytest.mark.parametrize("data", DATA_CHOICES)
+def test_every_key_is_listed_with_its_default(data, capsys):
+    assert main(["train", f"data={data}", "--cfg", "job"]) == 0
+    config = dict(flattened(OmegaConf.to_container(OmegaConf.create(capsys.readouterr().out))))
+    stated = stated_defaults(data)
+    assert {key: config[key] for key in stated} == stated
+    of_lightning = quoted(section("configuration.md", "Lightning's Trainer arguments"))
+    assert [key for key in config if key not in [*stated, *of_lightning] and not key.endswith(".name")] == []
 
 
 def test_the_reference_has_every_public_name():
-    text = (DOCS / "api.md").read_text()
+    text = section("api.md")
     for package in ("vitmask", "vitmask.attention", "vitmask.numerics", "vitmask.training"):
         assert [name for name in importlib.import_module(package).__all__ if f"`{name}" not in text] == []
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
-
-
-def test_every_config_key_is_explained():
-    text = (DOCS / "configuration.md").read_text()
-    keys = [key for key in flatten(Settings.parse({}).plain()) if not key.endswith(".name")]
-    assert [key for key in keys if f"`{key}`" not in text] == []
