@@ -1,6 +1,6 @@
 """Compile what `masked_safe` would launch, for a GPU that is not there, and print what each kernel became.
 
-Usage: compile_kernels.py ARCHITECTURE DTYPE:WIDTH:TOKENS[:OPTION...]...
+Usage: compile_kernels.py ARCHITECTURE:DTYPE:WIDTH:TOKENS[:OPTION...]...
 """
 
 import io
@@ -27,7 +27,7 @@ class AbsentGpu:
         return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return "absent"  # Triton keeps its kernels by device
+        return f"absent sm_{self.architecture}"  # Triton keeps its kernels by device
 
     def get_current_stream(self, device):
         return 0
@@ -76,9 +76,10 @@ def call_of(dtype, width, tokens, *options):
 
 if __name__ == "__main__":
     os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
-    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
     JITFunction.run = compile_only
-    for variant in sys.argv[2:]:
-        call = call_of(*variant.split(":"))
+    for variant in sys.argv[1:]:
+        architecture, *fields = variant.split(":")
+        triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
+        call = call_of(*fields)
         output, stats = launch.forward(call)
         launch.backward(call, output, output, stats)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.attention.harness import OTHER_CPUS, PORTABLE_KERNELS, kernel_of, qkv
+from tests.attention.harness import OTHER_CPUS, PORTABLE_KERNELS, kernel_of, qkv, reaches
 from vitmask.attention.backends.masked_safe import dispatch, portable
 from vitmask.attention.backends.masked_safe.cpu.launch import CpuKernel
 
@@ -17,7 +17,7 @@ def dtype(request, monkeypatch):
     if name != "this cpu":
         kernels = [CpuKernel(*OTHER_CPUS[name])] if name in OTHER_CPUS else []
         monkeypatch.setattr(
-            dispatch, "_fast_kernels", lambda _, asked: (kernels if asked == dtype else [], None)
+            dispatch, "_fast_kernels", lambda _, asked: (kernels if reaches(name, asked) else [], None)
         )
         monkeypatch.setattr(dispatch, "self_test", lambda kernel, case: None)  # the test itself is one
     assert (kernel_of(qkv(dtype=dtype)) == "portable") == (name in PORTABLE_KERNELS)

@@ -22,14 +22,14 @@ PORTABLE_KERNELS = ["one tile", "many tiles"]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
+def reaches(kernel, dtype):
+    if "emulated" in kernel:
+        return dtype == torch.bfloat16
+    return kernel in PORTABLE_KERNELS or dtype != torch.float64
+
+
 def on_kernels(*dtypes, kernels=(*PORTABLE_KERNELS, *C_KERNELS)):
     """Run a test on every kernel of `masked_safe` for CPUs, with each `dtype` that reaches that kernel."""
-
-    def reaches(kernel, dtype):
-        if "emulated" in kernel:
-            return dtype == torch.bfloat16
-        return kernel in PORTABLE_KERNELS or dtype != torch.float64
-
     pairs = [(kernel, dtype) for kernel in kernels for dtype in dtypes if reaches(kernel, dtype)]
     return pytest.mark.parametrize("dtype", pairs, indirect=True, ids=lambda pair: f"{pair[0]}-{pair[1]}")
 

@@ -73,28 +73,29 @@ VARIANTS = {  # dtype:width:tokens:options
 }
 
 
-def compiled(architecture, variants, cache):
-    output = python(HERE / "compile_kernels.py", architecture, *variants, TRITON_CACHE_DIR=str(cache))
+def compiled(variants, cache):
+    output = python(HERE / "compile_kernels.py", *variants, TRITON_CACHE_DIR=str(cache))
     return list(map(json.loads, output.splitlines()))
 
 
 @pytest.mark.parametrize(
-    ("architecture", "variants"),
+    "variants",
     [
-        pytest.param(80, ["bfloat16:72:197"], id="80"),
-        pytest.param(90, ["bfloat16:64:197:learned:dropout"], id="90"),
+        pytest.param(["80:bfloat16:72:197", "90:bfloat16:64:197:learned:dropout"], id="quick"),
         *(
-            pytest.param(architecture, variants, marks=pytest.mark.slow, id=f"{architecture}-{name}")
-            for architecture in (80, 90)
+            pytest.param(
+                [f"{sm}:{variant}" for variant in variants], marks=pytest.mark.slow, id=f"{sm}-{name}"
+            )
+            for sm in (80, 90)
             for name, variants in VARIANTS.items()
         ),
     ],
 )
-def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
-    kernels = compiled(architecture, variants, tmp_path)
+def test_compiles_to_good_code_without_a_gpu(variants, tmp_path):
+    kernels = compiled(variants, tmp_path)
     assert [kernel["variant"] for kernel in kernels if kernel["kernel"] == "key_gradient_kernel"] == variants
     for kernel in kernels:
-        dtype, width, *_ = kernel["variant"].split(":")
+        architecture, dtype, width, *_ = kernel["variant"].split(":")
         assert not kernel["spilled_bytes"], kernel
         assert not kernel["ptxas_notes"], kernel  # such as C7514, that it serialises the matrix products
         assert not kernel["atomics"], kernel  # they would not repeat their bits
@@ -102,7 +103,7 @@ def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
         assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY, kernel
         if kernel["kernel"] == "survey_kernel":
             continue
-        takes_wgmma = architecture == 90 and dtype != "float32" and int(width) <= 64
+        takes_wgmma = architecture == "90" and dtype != "float32" and int(width) <= 64
         assert kernel["wgmma"] if takes_wgmma else kernel["mma"] + kernel["wgmma"], kernel
         assert kernel["tf32"] == (dtype == "float32"), kernel
         # float32 tiles that serve two products are loaded ahead into registers.
@@ -113,7 +114,7 @@ def test_compiles_to_good_code_without_a_gpu(architecture, variants, tmp_path):
 
 @pytest.mark.slow
 def test_compiles_when_triton_takes_a_size_of_one_for_a_constant(tmp_path):
-    assert len(compiled(80, ["float16:1:1:causal", f"float16:1:1:{EVERY_OPTION}"], tmp_path)) == 8
+    assert len(compiled(["80:float16:1:1:causal", f"80:float16:1:1:{EVERY_OPTION}"], tmp_path)) == 8
 
 
 def test_a_remembered_kernel_is_the_one_that_triton_would_choose(monkeypatch):

@@ -259,10 +259,14 @@ def test_other_calls_take_the_portable_kernel_and_say_why(caplog):
     assert "no mask in torch.float64" in caplog.text
 
 
-def test_it_passes_its_self_test_and_a_wrong_kernel_does_not(monkeypatch):
+@pytest.mark.parametrize("shortened", [True, pytest.param(False, marks=slow)])
+def test_it_passes_its_self_test_and_a_wrong_kernel_does_not(shortened, monkeypatch):
+    if shortened:
+        monkeypatch.setattr(dispatch, "_TEST_TOKENS", 16)
+        monkeypatch.setattr(dispatch, "_TEST_LIVE_KEYS", 9)
     monkeypatch.setattr(dispatch, "self_test", SELF_TEST)
     mask = bias(9, 11).to(DEVICE)
-    with tiles_of(256, 128):
+    with tiles_of(256, 64):
         assert kernel_of(*qkv(), attn_mask=mask, is_causal=True, dropout_p=0.1) == "triton"
         forward = launch.forward
         monkeypatch.setattr(launch, "forward", lambda call: forward(call._replace(scale=1.01 * call.scale)))
