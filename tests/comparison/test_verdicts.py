@@ -169,6 +169,12 @@ def test_the_start_is_compared_for_the_trainer_and_for_watch(
     assert words in found["summary"]
 
 
+@pytest.mark.parametrize(("rate", "words"), [(0.1, "another draw of dropout"), (0.5, "first losses")])
+def test_attention_dropout_excuses_other_first_losses_only_at_the_same_rate(rate, words, make, tmp_path):
+    make("sdpa", 0, probe={"dropout_p": 0.1}), make("reference", 0, 81.0, probe={"dropout_p": rate}, loss=1.1)
+    assert words in each("summary", tmp_path)["reference"]
+
+
 def test_runs_are_paired_by_seed(make, tmp_path):
     for seed, base in enumerate([70, 80, 75, 85]):
         for name, gain in [("sdpa", 0), ("masked_safe", 0.1 * (seed % 2)), ("reference", -2 - 0.1 * seed)]:

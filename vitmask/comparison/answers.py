@@ -169,7 +169,7 @@ def _luck(verdict: Verdict, effect: str) -> tuple[str, str]:
         return same, "there is nothing to fix"
     if verdict.outcome in ("better", "worse"):
         return same, "so steady a gap is rare by luck, so run `vitmask check` and add seeds"
-    cause = "rounding, or another draw of dropout" if run.has_attention_dropout else "amplified rounding"
+    cause = "rounding, or another draw of dropout" if run.attention_dropout else "amplified rounding"
     if run.is_watched:
         return same, f"if the two loops are the same, that is {cause}"
     return same, f"that is {cause}, so there is nothing to fix"

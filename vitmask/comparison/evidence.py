@@ -189,7 +189,7 @@ def find_mismatch(pairs: list[Pair]) -> Mismatch | None:
     """What sets paired runs apart besides their attention. A fact that one of them lacks is no evidence."""
     for pair in pairs:
         ours, theirs = pair
-        if ours.is_control or theirs.is_control:  # it is made to start elsewhere, by one rounding
+        if ours.is_control or theirs.is_control:  # it differs by one rounding, however fast that grows
             continue
         facts: dict[Mismatch, set[Any]] = {
             "steps": {run.record["steps"] for run in pair},
@@ -199,8 +199,8 @@ def find_mismatch(pairs: list[Pair]) -> Mismatch | None:
         for mismatch, values in facts.items():
             if len(values - {None}) > 1:
                 return mismatch
-        if ours.has_attention_dropout and theirs.has_attention_dropout:  # kernels drop different weights
-            continue
+        if ours.attention_dropout and ours.attention_dropout == theirs.attention_dropout:
+            continue  # at the same rate, two kernels still drop different weights
         steps = np.intersect1d(ours.steps, theirs.steps)
         steps = steps[steps <= _EARLY_STEPS]
         if not np.allclose(ours.losses_at(steps), theirs.losses_at(steps), _allowed(pair, *_LOSS_TOLERANCE)):

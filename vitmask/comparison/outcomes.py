@@ -130,9 +130,7 @@ def _exchangeable(group: Group, evidence: Mapping[str, Evidence]) -> list[str]:
         if run.is_control and first.config["attention"]["name"] == "sdpa":
             return True
         # With attention dropout, kernels drop different weights, which is more than rounding.
-        return (
-            evidence[backend].is_softmax and evidence[baseline].is_softmax and not run.has_attention_dropout
-        )
+        return evidence[backend].is_softmax and evidence[baseline].is_softmax and not run.attention_dropout
 
     return [backend for backend in group.arms if backend == baseline or is_alike(backend)]
 

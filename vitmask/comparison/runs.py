@@ -72,8 +72,9 @@ class Run:
         return self.record["kind"] == "watch"
 
     @property
-    def has_attention_dropout(self) -> bool:
-        return any(site["dropout_p"] for row in self.probes[:1] for site in row["sites"].values())
+    def attention_dropout(self) -> set[float]:
+        """The rates of attention dropout that its sites use. It is empty without any."""
+        return {site["dropout_p"] for row in self.probes[:1] for site in row["sites"].values()} - {0}
 
     @property
     def started(self) -> bool:
