@@ -53,6 +53,7 @@ def test_a_config_folder_serves_a_sweep_on_two_ranks_and_its_repeat(configs, tmp
     assert_same_run(tmp_path / "repeat" / "1" / "sdpa-seed1", sweep / "sdpa-seed1")
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_run_from_a_config_folder_resumes_and_repeats_with_a_comma_in_its_label(
     configs, tmp_path, monkeypatch
 ):
@@ -69,6 +70,7 @@ def test_a_run_from_a_config_folder_resumes_and_repeats_with_a_comma_in_its_labe
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("no_report")
 def test_optuna_gets_each_jobs_top1(tmp_path, capfd):
     sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.direction=maximize", "hydra.sweeper.n_trials=2"]
     sweep = train(

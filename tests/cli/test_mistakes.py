@@ -7,6 +7,7 @@ import pytest
 
 from tests.commands import custom
 from vitmask.cli.main import main
+from vitmask.errors import ConfigError
 from vitmask.settings import Settings
 from vitmask.settings.keys import DEFAULTS
 from vitmask.settings.validation import Section
@@ -37,24 +38,15 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train input=native model.dept=2", "no config key model.dept"),
         ("train optim.lrr=1", "Did you mean optim.lr"),
         ("train seed=one", "seed=one is not valid"),
-        ("train data.workers=10000", "at most 512"),
-        ("train model.num_heads=0", "a whole number from 1 to 1,024"),
         ("train model.embed_dim=65536 model.depth=64", "GB of weights"),
         ("train model.img_size=4096 model.patch_size=4", "1,048,576 patches"),
         ("train model.img_size=2048 model.patch_size=64 data.batch_size=1000000", "Lower data.batch_size"),
         ("train -m seed=range(1000000000) optim.lr=1,2", "2,000,000,000 jobs"),
         ("train seed=[0", "Cannot read seed=[0"),
-        ("train trainer.precision=8", "bf16-mixed"),
-        ("train data=imagenet", "data.root=PATH"),
-        ("train data=imagenet data.root=nowhere", "no folder"),
-        ("train data.root=.", "add data=imagenet"),
-        ("train input.mask_queries=true", "add input=native"),
         ("train trainer.devices=7", "multiple of 7, such as 119 or 126"),
         ("train trainer.num_nodes=2", "torchrun or srun"),
         ("train trainer.accelerator=gpu", "trainer.accelerator=cpu"),
         ("train attention.upcast=true", "Remove that key"),
-        ("train attention=custom", "attention.fn="),
-        ("train attention.fn=a.b", "add attention=custom"),
         ("train attention=custom attention.fn=nowhere.py:f trainer.devices=2", "no file"),
         ("train attention=custom attention.fn=math.sqr", "closest functions"),
         ("train model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224"),
@@ -64,13 +56,9 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train optim.name=adahessian", "attention=reference"),
         ("train augment.rand_augment=rand-x3", "rand-m9"),
         ("train model.weights=missing.pt", "no file missing.pt"),
-        ("train trainer.strategy=fsdp", "whole model on every rank"),
         ("train trainer.strategy._target_=a.FSDPStrategy", "whole model on every rank"),
         ("train trainer.gradient_clip_val=1", "Set optim.clip_norm"),
-        ("train trainer.max_time=5", "trainer.max_time=5 is not valid"),
-        ("train trainer.val_check_interval=1.5", "is not valid"),
         ("train data.batchsize=3", "Did you mean data.batch_size"),
-        ("train data.val_split=test", "data=folder"),
         ("train callbacks.early_stopping.patience=1", "Add callbacks=early_stopping"),
         ("train callbacks._target_=a.B", "callbacks.NAME._target_"),
         ("train callbacks.a._target_=collections.Counter", "Derive it from lightning.Callback"),
@@ -79,7 +67,6 @@ SABOTEURS = "tests/training/saboteurs.py"
         ("train logger=csv logger.prefix=a", "go under logger.NAME"),
         ("train model._target_=builtins.dict", "torch.nn.Module"),
         ("train data._target_=builtins.dict", "Return two Datasets"),
-        ("train checkpoint.monitor=val/acc", "val/top1"),
         ("train --config-dir nowhere", "no folder"),
         ("train from_run=.", "has no run.json"),
         ("export . out", "has no run.json"),
@@ -101,6 +88,31 @@ def test_a_mistake_gets_its_remedy_and_leaves_nothing(command, remedy, tmp_path,
     assert remedy in message
     assert len(message.splitlines()) == 1
     assert not [path for path in tmp_path.rglob("*") if path.name != "outputs"]
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"data": {"workers": 10000}}, "at most 512"),
+        ({"model": {"num_heads": 0}}, "a whole number from 1 to 1,024"),
+        ({"trainer": {"precision": 8}}, "bf16-mixed"),
+        ({"data": {"name": "imagenet"}}, "data.root=PATH"),
+        ({"data": {"name": "imagenet", "root": "nowhere"}}, "no folder"),
+        ({"data": {"root": "."}}, "add data=imagenet"),
+        ({"data": {"val_split": "test"}}, "data=folder"),
+        ({"input": {"mask_queries": True}}, "add input=native"),
+        ({"attention": {"name": "custom"}}, "attention.fn="),
+        ({"attention": {"fn": "a.b"}}, "add attention=custom"),
+        ({"trainer": {"strategy": "fsdp"}}, "whole model on every rank"),
+        ({"trainer": {"max_time": 5}}, "trainer.max_time=5 is not valid"),
+        ({"trainer": {"val_check_interval": 1.5}}, "is not valid"),
+        ({"checkpoint": {"monitor": "val/acc"}}, "val/top1"),
+    ],
+)
+def test_wrong_settings_get_their_remedy(config, remedy):
+    with pytest.raises(ConfigError, match=remedy) as raised:
+        Settings.parse(config)
+    assert "\n" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +160,7 @@ def test_every_default_stands_in_the_yaml_file_and_only_there():
     [
         pytest.param(["attention=reference"], 0, marks=pytest.mark.slow),
         (["attention=reference", "strict=true"], 1),
-        (custom("examples/sigmoid_attention.py", "sigmoid_attention"), 1),
+        pytest.param(custom("examples/sigmoid_attention.py", "sigmoid_attention"), 1, marks=pytest.mark.slow),
         (
             [
                 *custom("examples/softcap_attention.py", "softcap_attention"),

@@ -54,6 +54,7 @@ def test_failed_jobs_are_listed_and_the_others_still_run(tmp_path, capfd):
     assert [run["kind"] for run in verdicts(sweep)["left_out"]].count("failed") == 3
 
 
+@pytest.mark.usefixtures("no_report")
 def test_ctrl_c_ends_the_sweep_and_running_it_again_goes_on(unbroken, tmp_path, capfd):
     overrides = ["-m", "seed=0,1,2", *LONG]
     with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
@@ -100,6 +101,7 @@ def test_submitits_local_executor(tmp_path):
 
 
 @needs_two_cores
+@pytest.mark.usefixtures("no_report")
 def test_jobs_side_by_side_stop_go_on_and_give_the_same_bits(unbroken, tmp_path, capfd):
     overrides = ["-m", "seed=1,0,-1", *LONG, "sweep.parallel=2"]
     with Background(train_command(sweep := tmp_path / "sweep", *overrides)) as job:
