@@ -16,14 +16,15 @@ MARGIN = 0.5
 NAMES = ["sdpa", "reference", "masked_safe", "control", "gated"]
 EVIDENCE = {name: SimpleNamespace(is_softmax=name != "gated") for name in NAMES}
 TRIALS = [500, pytest.param(10_000, marks=pytest.mark.slow)]
-RECORD = {"status": "finished", "kind": "train", "precision": "32", "result": {}, "first_step": 0}
+RECORD = {"status": "finished", "kind": "train", "result": {}, "first_step": 0}
 RECORD |= {"steps": 1, "last_step": 1, "data": {"classes": 10, "fingerprint": {}}}
-RECORD |= dict.fromkeys(("validated_step", "non_finite", "optimizer", "start", "model_source"))
+RECORD |= dict.fromkeys(("validated_step", "non_finite", "model_source"))
 
 
 @pytest.fixture(autouse=True)
-def _no_search_for_the_seeds_needed(monkeypatch):
-    """It changes no verdict, and would take most of the time."""
+def _only_the_statistics(monkeypatch):
+    """Comparing starts and estimating seeds change no verdict here, and would take much of the time."""
+    monkeypatch.setattr("vitmask.comparison.outcomes.find_mismatch", lambda pairs: None)
     monkeypatch.setattr("vitmask.comparison.statistics.MAX_SEEDS", 3)
 
 
