@@ -61,19 +61,28 @@ def answers(directory):
     return {name: backend["answer"] for name, backend in backends.items()}
 
 
-def test_the_tutorial_leads_from_a_class_to_an_answer():
-    text = section("custom-attention.md")
+def test_the_tutorials_class_is_checked_trained_and_drawn():
+    text = section("custom-attention.md").split("## 5. Compare it")[0]
     save_files(text)
-    run_quickly(
-        text.replace("seed=0,1,2", "seed=0").replace("vitmask check", "vitmask check model=vit_micro")
-    )
+    run_quickly(text.replace("vitmask check", "vitmask check model=vit_micro"))  # fewer shapes to check
     assert Path("outputs/maps/distance.png").exists()
-    assert answers("outputs/mine") == {"sdpa": "baseline", "Tempered": "variant"}
 
 
 @pytest.mark.slow
-def test_the_tutorial_works_from_python_too():
-    assert "model" in run_python(section("custom-attention.md"))
+def test_the_whole_tutorial_leads_from_a_class_to_an_answer():
+    text = section("custom-attention.md")
+    save_files(text)
+    run_quickly(text)
+    assert answers("outputs/mine") == {"sdpa": "baseline", "Tempered": "variant"}
+    assert "model" in run_python(text)
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_finds_the_planted_mistakes():
+    Path("examples").symlink_to(ROOT / "examples")
+    run_quickly(section("getting-started.md", "3. Compare backends"))
+    expected = {"sdpa": "baseline", "masked_safe": "luck", "no_scale": "bug", "in_bf16": "precision"}
+    assert answers("outputs/slips") == expected
 
 
 def test_a_watched_loop_gets_its_answer():
