@@ -18,6 +18,17 @@ NARROW = Site("attn", 0, 1, heads=1, head_dim=16, dim=16)
 FOUR_HEADS = Site("attn", 0, 1, heads=4, head_dim=8, dim=32)
 
 
+def without_half(backend):
+    """The backend, refusing half precision. That saves two thirds of a check."""
+
+    @functools.wraps(backend)
+    def refusing(query, *inputs, **options):
+        assert query.dtype.itemsize > 2
+        return backend(query, *inputs, **options)
+
+    return refusing
+
+
 def names(report, grade):
     return {finding.name for finding in report.graded(grade)}
 
@@ -83,7 +94,8 @@ def test_a_fault_fails_and_is_named(faults):
     site = (
         FOUR_HEADS if faults.keys() & {"tiled", "first head's mask"} else None if "axes" in faults else NARROW
     )
-    report = check(functools.partial(attention, fault="+".join(faults)), site=site)
+    backend = functools.partial(attention, fault="+".join(faults))
+    report = check(backend if "bf16 only" in faults else without_half(backend), site=site)
     assert not report.ok
     for row, cause in faults.values():
         assert report[row].grade == "fail"
@@ -161,12 +173,12 @@ def tiled_heads(call):
 )
 def test_the_oracle_catches_a_fault_in_what_the_backends_share(helper, broken, row, monkeypatch):
     monkeypatch.setattr(Call, helper, broken)
-    report = check(lambda q, k, v, enable_gqa: reference(q, k, v, enable_gqa=enable_gqa), site=FOUR_HEADS)
+    report = check(without_half(reference), site=FOUR_HEADS)
     assert report[row].grade == "fail"
 
 
 def test_rows_repaired_too_late_are_named():
-    report = check(lambda q, k, v, attn_mask: attention(q, k, v, attn_mask, fault="repaired"), site=NARROW)
+    report = check(without_half(functools.partial(attention, fault="repaired")), site=NARROW)
     assert not report.strict
     assert "repaired after the softmax" in report["fully masked rows"].detail
 
@@ -221,7 +233,7 @@ def test_correct_code_passes_however_it_is_written(correct, site):
     ],
 )
 def test_nonsense_is_reported_not_raised(function, message):
-    report = check(function, variant=True, site=NARROW)
+    report = check(without_half(function), variant=True, site=NARROW)
     assert not report.ok
     assert message in report.table(width=300)
 

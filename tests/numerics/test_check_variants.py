@@ -10,7 +10,7 @@ from tests.attention import own_variants as own
 from tests.commands import ROOT
 from tests.numerics import coarse
 from tests.numerics.faulty import scale_gradient
-from tests.numerics.test_check import NARROW, check, names
+from tests.numerics.test_check import NARROW, check, names, without_half
 from vitmask import Site, masked_softmax
 from vitmask.attention import reference, sdpa
 from vitmask.cli.main import main
@@ -39,7 +39,7 @@ def test_a_broken_variant_fails_its_invariants():
             scale_gradient(q, 1.01) / q.std(), k - k.mean(-2, keepdim=True), v, attn_mask
         )
 
-    assert names(check(broken, variant=True, site=NARROW), "fail") == INVARIANTS
+    assert names(check(without_half(broken), variant=True, site=NARROW), "fail") == INVARIANTS
 
 
 def test_a_variant_that_is_wrong_in_one_arithmetic_alone_fails():
@@ -54,23 +54,25 @@ def test_finite_differences_see_through_a_cast_to_half(factor, ok):
     def variant(q, k, v):
         return coarse.cast_to_half(scale_gradient(q, factor), k, v)
 
-    assert check(variant, variant=True, site=NARROW).ok == ok
+    assert check(without_half(variant), variant=True, site=NARROW).ok == ok
 
 
 class Unmasked(own.Tempered):
-    def __init__(self, site, detach=False):
+    def __init__(self, site, detach=False, half=False):
         super().__init__(site)
-        self.detach = detach
+        self.detach, self.formula = detach, own.tempered if half else without_half(own.tempered)
 
     def forward(self, query, key, value):
-        return own.tempered(
+        return self.formula(
             query, key, value, None, self.temperature.detach() if self.detach else self.temperature
         )
 
 
 @pytest.mark.parametrize("reference", [own.tempered, own.Tempered])
 def test_a_reference_gets_the_parameters_and_shows_a_wrong_use_of_them(reference):
-    right = check(Unmasked, reference=reference, site=NARROW)
+    right = check(
+        functools.partial(Unmasked, half=reference is own.tempered), reference=reference, site=NARROW
+    )
     assert right.ok, right
     assert "unchecked" not in str(right)
     assert names(check(own.Multiplied, reference=reference, site=NARROW), "fail") == {"output"}
@@ -83,10 +85,10 @@ def test_a_variant_on_the_fused_kernel_is_right_at_any_scores_and_in_any_dtype()
 
 
 def test_a_softmax_over_the_wrong_axis_fails():
-    report = check(lambda q, k, v: own.capped(q, k, v, axis=-2), variant=True, site=NARROW)
+    report = check(without_half(wrong := functools.partial(own.capped, axis=-2)), variant=True, site=NARROW)
     assert "wrong axis (queries)" in report["softmax axis"].detail
     assert not report.ok
-    report = check(functools.partial(own.capped, axis=-2), reference=own.plainly_capped, site=NARROW)
+    report = check(wrong, reference=own.plainly_capped, site=NARROW)
     assert "differs from its reference" in report["output"].detail
 
 
@@ -97,7 +99,7 @@ def test_a_parameter_whose_gradient_is_cut_off_fails():
 
 
 def test_an_instance_is_checked_at_the_shape_that_it_fits_and_is_left_alone():
-    instance = Unmasked(Site("", 0, 1, 2, 32, 64))
+    instance = Unmasked(Site("", 0, 1, 2, 32, 64), half=True)
     before = instance.temperature.clone()
     report = check(instance, variant=True)
     assert report.ok, report

@@ -239,7 +239,8 @@ def _in_layout(example: Call) -> _Formulas:
 
 def _with(call: Call, *tensors: Tensor, **changes: Any) -> Tensor:
     """Softmax attention with the first arguments, or the named ones, replaced."""
-    return reference(**call._asdict() | dict(zip(Call._fields, tensors, strict=False)) | changes)
+    changes.update(zip(Call._fields, tensors, strict=False))
+    return reference(*call._replace(**changes))
 
 
 def _between(before: Callable[[Tensor], Tensor], after: Callable[[Tensor], Tensor]) -> _Formula:

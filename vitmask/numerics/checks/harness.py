@@ -153,7 +153,7 @@ def crash(error: Exception) -> Outcome:
     elif not isinstance(error, WrongShapeError | Skipped):
         detail = f"{type(error).__name__}: {detail}"
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    return Outcome(Grade.FAIL, detail, (type(error), frame.f_code, line))
+    return Outcome(Grade.FAIL, detail, (type(error).__name__, frame.f_code, line))
 
 
 def refusal(error: Exception) -> Outcome:

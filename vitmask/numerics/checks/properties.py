@@ -244,11 +244,15 @@ def real_nan_shows(harness: Harness, cases: Cases) -> Outcome:
 
 
 def mask_changed_after_forward(harness: Harness, cases: Cases) -> Outcome:
+    def overwrite(call: Call) -> None:
+        assert call.attn_mask is not None
+        call.attn_mask.fill_(1)
+
     when = "if the mask is updated in place after forward. Clone the mask."
     for call in _accepted(harness, *_padded_calls(cases), refusals=Exception):
         expected = harness.differentiate(call)
         try:
-            results = harness.runner(call).differentiate(call, after_forward=lambda given: given[3].fill_(1))
+            results = harness.runner(call).differentiate(call, after_forward=overwrite)
         except RuntimeError:
             return _warning(f"Backward raises {when}")
         if not all(_same(results[part].nan_to_num(), expected[part].nan_to_num()) for part in results):
