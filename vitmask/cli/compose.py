@@ -208,7 +208,7 @@ def _plain(config: Any) -> Any:
 @contextmanager
 def _explained(overrides: list[str], *more_kinds: type[Exception]) -> Iterator[None]:
     """A block in which Hydra's and OmegaConf's errors become ours, with a remedy."""
-    kinds = (HydraException, OmegaConfBaseException, *more_kinds)
+    kinds: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, *more_kinds)
     try:
         yield
     except kinds as error:
