@@ -87,6 +87,3 @@ def without_tf32() -> ExitStack:
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             matmul.fp32_precision = "ieee"
     return undo
-
-
-from vitmask.numerics.precision import without_side_effects as unnoticed  # FORWARD

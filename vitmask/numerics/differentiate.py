@@ -1,1 +1,0 @@
-from vitmask.numerics.runner import first_call as first_call  # FORWARD
