@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vitmask.data.sources.sample import SAMPLE_FILE
+from vitmask.data.factory import SAMPLE_FILE
 
 SPLITS = {"train": ("train", 600), "val": ("t10k", 100)}  # file prefix, images per class
 

@@ -81,7 +81,7 @@ def _check_backend(settings: Settings, variant: bool, strict: bool, in_model: bo
             reference=attention.reference,
         )
     from vitmask.models.build import example_model
-    from vitmask.numerics.checks.in_model import check_in_model
+    from vitmask.numerics.checks.suite import check_in_model
 
     return check_in_model(attention, *example_model(settings, device, instantiate), strict=strict)
 

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from vitmask.errors import WeightsError
 from vitmask.models import hugging_face
-from vitmask.models.checkpoint import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT  # FORWARD
-from vitmask.models.checkpoint import DamagedWeightsError as DamagedWeightsError  # FORWARD
 from vitmask.models.checkpoint import read_checkpoint
-from vitmask.models.checkpoint import read_checkpoint as read_tensors  # FORWARD
 from vitmask.terminal import warn
 
 CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from vitmask.attention.call import plain_mask
-from vitmask.attention.scores import attention_scores, mask_as_bias
-from vitmask.attention.softmax import masked_softmax
+from vitmask.attention.softmax import attention_scores, mask_as_bias, masked_softmax
 
 Modifier = Callable[..., Tensor]
 

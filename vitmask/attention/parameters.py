@@ -1,1 +1,0 @@
-from vitmask.attention.sites import BACKEND, is_in_backend  # FORWARD

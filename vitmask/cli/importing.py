@@ -1,1 +1,0 @@
-from vitmask.targets import import_and_freeze as import_for_good  # FORWARD

@@ -1,1 +1,0 @@
-from vitmask.cli.compose import instantiate as instantiate  # FORWARD

@@ -1,1 +1,0 @@
-from vitmask.comparison.report import as_json as plain  # FORWARD

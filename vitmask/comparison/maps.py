@@ -1,1 +1,0 @@
-from vitmask.runs.maps import write_maps as write_maps  # FORWARD

@@ -1,1 +1,0 @@
-from vitmask.data.packing import pack as pack  # FORWARD

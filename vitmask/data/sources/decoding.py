@@ -1,1 +1,0 @@
-from vitmask.data.decoding import decode as decode  # FORWARD

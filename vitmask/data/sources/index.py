@@ -1,1 +1,0 @@
-from vitmask.data.index import cache_folder as cache_folder  # FORWARD

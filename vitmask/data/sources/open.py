@@ -1,1 +1,0 @@
-from vitmask.data.factory import open_dataset as open_dataset  # FORWARD

@@ -1,1 +1,0 @@
-from vitmask.data.torch_datasets import seeded as seeded  # FORWARD

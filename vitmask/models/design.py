@@ -1,1 +1,0 @@
-from vitmask.models.loading import choose_design as choose_design  # FORWARD

@@ -1,1 +1,0 @@
-from vitmask.models.build import example_model as example_model  # FORWARD

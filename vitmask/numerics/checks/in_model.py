@@ -1,1 +1,0 @@
-from vitmask.numerics.checks.suite import check_in_model as check_in_model  # FORWARD

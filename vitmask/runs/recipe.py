@@ -1,1 +1,0 @@
-from vitmask.runs.resuming import recipe_of as recipe_of  # FORWARD

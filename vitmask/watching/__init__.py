@@ -1,1 +1,0 @@
-from vitmask.recording.watch import watch as watch  # FORWARD
