@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vitmask.attention import Context, Site, masked_softmax, swap_attention
+    from vitmask.attention import Context, Site, extra_loss, masked_softmax, set_progress, swap_attention
     from vitmask.numerics.checks.suite import check_attention
     from vitmask.numerics.diff.compare import diff_models
     from vitmask.numerics.gradients import gradient_report
@@ -15,8 +15,10 @@ __all__ = [
     "Site",
     "check_attention",
     "diff_models",
+    "extra_loss",
     "gradient_report",
     "masked_softmax",
+    "set_progress",
     "swap_attention",
     "watch",
 ]
@@ -26,8 +28,10 @@ _HOMES = {
     "Site": "vitmask.attention",
     "check_attention": "vitmask.numerics.checks.suite",
     "diff_models": "vitmask.numerics.diff.compare",
+    "extra_loss": "vitmask.attention",
     "gradient_report": "vitmask.numerics.gradients",
     "masked_softmax": "vitmask.attention",
+    "set_progress": "vitmask.attention",
     "swap_attention": "vitmask.attention",
     "watch": "vitmask.recording.watch",
 }

@@ -220,10 +220,10 @@ class Choosy(Mixed):
 
 
 @pytest.mark.parametrize(
-    ("backend", "decayed"), [(Mixed, {"mix.weight"}), (Choosy, {"table", "gate.weight"})]
+    ("backend", "decayed"), [(Mixed, {"mix.weight", "gate.weight"}), (Choosy, {"table", "gate.weight"})]
 )
 @pytest.mark.parametrize("layer_decay", [None, 0.5])
-def test_weight_decay_spares_gates_and_tables_unless_the_class_says(backend, decayed, layer_decay):
+def test_weight_decay_spares_all_but_kernels_unless_the_class_says(backend, decayed, layer_decay):
     model = swap_attention(tiny_vit(), backend)
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1, layer_decay=layer_decay)
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}

@@ -217,10 +217,9 @@ def test_an_argument_bound_by_the_user_is_kept():
 def test_attention_out_of_reach_is_an_error():
     with pytest.raises(AttentionError, match="none of its modules calls"):
         swap_attention(nn.Linear(2, 2), sdpa)
-    with pytest.raises(AttentionError, match=r"TalkingHeadAttn\) computes its attention by hand"):
-        swap_attention(timm.create_model("cait_xxs24_224", depth=1), sdpa)
-    with pytest.raises(AttentionError, match='attn_implementation="sdpa"'):
-        swap_attention(hugging_face_vit(attn_implementation="eager"), sdpa)(torch.randn(1, 3, 32, 32))
+    cait = swap_attention(timm.models.Cait(32, embed_dim=16, depth=1, num_heads=2), sdpa)
+    with pytest.raises(AttentionError, match=r"blocks.0.attn \(TalkingHeadAttn\) is not .* `linear`"):
+        cait(torch.randn(1, 3, 32, 32))
 
 
 class Mixer(nn.Module):
@@ -237,18 +236,8 @@ class RouterWithAttentionInItsName(nn.Module):
 
 
 def test_attention_by_hand_is_known_by_what_it_computes():
-    assert attention_sites(
-        swap_attention(nn.Sequential(ThroughAHelper(), RouterWithAttentionInItsName()), sdpa)
-    )
-    with pytest.raises(AttentionError, match=r"1 \(Mixer\) computes its attention by hand"):
-        swap_attention(nn.Sequential(ThroughAHelper(), Mixer()), sdpa)
-    with torch.device("meta"):
-        model = timm.create_model("csatv2")
-    with pytest.raises(
-        AttentionError, match=r'SpatialTransformerBlock.*13 more.*the 4 that do, with sites=\["'
-    ):
-        swap_attention(model, sdpa)
-    assert len(attention_sites(swap_attention(model, sdpa, sites=["*"]))) == 4
+    model = nn.Sequential(ThroughAHelper(), RouterWithAttentionInItsName(), Mixer())
+    assert attention_sites(swap_attention(model, sdpa)) == ["0", "2"]
 
 
 def test_the_library_imports_without_the_training_stack():

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from vitmask import masked_softmax, swap_attention
 from vitmask.attention import attention_scores, attention_sites, flex, masked_safe, reference, sdpa, variants
-from vitmask.attention.swap import observing
+from vitmask.attention.observing import observing
 from vitmask.errors import AttentionError
 
 pytestmark = pytest.mark.filterwarnings(

@@ -46,6 +46,10 @@ def blocked(mask):
     return 0 if mask is None else torch.zeros(mask.shape, dtype=torch.float64).masked_fill(~mask, -torch.inf)
 
 
+def merged(heads):
+    return heads.transpose(1, 2).flatten(2)
+
+
 def in_flex(tensors, mask, score_mod=None, mask_mod=None):
     def allowed(batch, head, q_idx, kv_idx):
         own = q_idx >= 0 if mask_mod is None else mask_mod(batch, head, q_idx, kv_idx)
@@ -54,19 +58,74 @@ def in_flex(tensors, mask, score_mod=None, mask_mod=None):
     return flex_attention(*tensors, score_mod, create_block_mask(allowed, 2, HEADS, TOKENS, TOKENS, "cpu"))
 
 
-def test_differential_is_timms(mask):
-    layers = pytest.importorskip("timm.layers")
-    ours, theirs = built(variants.Differential), layers.DiffAttention(HEADS * WIDTH, HEADS, depth=2).double()
+@pytest.mark.parametrize(("heads", "halve_heads", "left"), [(6, True, 3), (6, False, 6), (3, True, 3)])
+def test_differential_is_timms(mask, heads, halve_heads, left):
+    layers, dim = pytest.importorskip("timm.layers"), 24
+    ours = variants.Differential(Site("attn", 2, 4, heads, dim // heads, dim), halve_heads).double()
+    theirs = layers.DiffAttention(dim, left, depth=2).double()
     theirs.proj = torch.nn.Identity()
     theirs.lambda_q1.data, theirs.lambda_q2.data = ours.lambda_q.data
     theirs.lambda_k1.data, theirs.lambda_k2.data = ours.lambda_k.data
-    theirs.sub_norm.weight.data = ours.norm_weight.data
+    theirs.sub_norm.weight.data = torch.nn.init.normal_(ours.norm_weight).data
+    tokens = torch.randn(2, TOKENS, dim, dtype=torch.float64)
+    query, key, value = theirs.qkv(tokens).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    expected = theirs(tokens, mask)
+    torch.testing.assert_close(merged(ours(query, key, value, mask)), expected, atol=1e-5, rtol=1e-5)
+    mixed = merged(ours.attention_weights(query, key, mask) @ value).unflatten(-1, (left, -1))
+    normed = (theirs.sub_norm(mixed) * (1 - theirs.lambda_init)).flatten(2)
+    torch.testing.assert_close(normed, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_axial_rope_is_timms(tensors, mask):
+    layers = pytest.importorskip("timm.layers")
+    embedding = layers.RotaryEmbeddingCat(WIDTH, temperature=100, in_pixels=False, grid_indexing="xy")
+    expected = rotated_by(embedding.get_embed(GRID), tensors, mask)
+    ours = built(variants.Rope)(*tensors, mask, context=context())
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_mixed_rope_is_timms(tensors, mask):
+    layers = pytest.importorskip("timm.layers")
+    ours, embedding = built(variants.Rope, mixed=True), layers.RotaryEmbeddingMixed(HEADS * WIDTH, 1, HEADS)
+    start = variants.Rope(SITE, mixed=True).frequencies
+    torch.testing.assert_close(start.norm(dim=1), embedding.freqs[:, 0].norm(dim=0))
+    embedding.freqs.data = ours.frequencies.data.flip(1).transpose(0, 1)[:, None].float()
+    expected = rotated_by(embedding.get_embed(GRID)[0], tensors, mask)
+    torch.testing.assert_close(ours(*tensors, mask, context=context()), expected, atol=1e-5, rtol=1e-5)
+
+
+def rotated_by(embedding, tensors, mask):
+    apply = pytest.importorskip("timm.layers").apply_rot_embed_cat
+    query, key = (torch.cat([t[:, :, :1], apply(t[:, :, 1:], embedding.double())], 2) for t in tensors[:2])
+    return F.scaled_dot_product_attention(query, key, tensors[2], mask)
+
+
+def test_ropes_angles_are_exact_under_autocast():
+    far = Context(SITE, prefix_tokens=0, positions=torch.tensor([[[0, 0], [1001, 777]]]))
+    rope = variants.Rope(SITE, mixed=True, inner=lambda query, *others, **options: query)
+    ones = torch.ones(1, HEADS, 2, WIDTH)
+    expected = rope(ones, ones, ones, context=far)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(rope(*[ones.bfloat16()] * 3, context=far), expected.bfloat16())
+
+
+def test_qk_norm_is_timms(mask):
+    layers = pytest.importorskip("timm.layers")
+    norm = functools.partial(torch.nn.LayerNorm, eps=1e-6)
+    ours = built(variants.QKNorm)
+    theirs = layers.Attention(HEADS * WIDTH, HEADS, qk_norm=True, norm_layer=norm).double()
+    theirs.proj, theirs.q_norm.weight, theirs.k_norm.weight = torch.nn.Identity(), *ours.parameters()
     tokens = torch.randn(2, TOKENS, HEADS * WIDTH, dtype=torch.float64)
     inputs = theirs.qkv(tokens).unflatten(-1, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
-    expected = theirs(tokens, mask)
-    torch.testing.assert_close(ours(*inputs, mask).transpose(1, 2).flatten(2), expected, atol=1e-5, rtol=1e-5)
-    mixed = ours.attention_weights(*inputs[:2], mask) @ inputs[2]
-    torch.testing.assert_close(theirs.sub_norm(mixed) * (1 - theirs.lambda_init), ours(*inputs, mask))
+    torch.testing.assert_close(merged(ours(*inputs, mask)), theirs(tokens, mask))
+
+
+def test_value_residual_is_the_papers_formula(tensors, mask):
+    (query, key, first), later, shared = tensors, torch.randn_like(tensors[2]), context()
+    weights = (query @ key.mT / math.sqrt(WIDTH) + blocked(mask)).softmax(-1)
+    for value in (first, later, -later):
+        ours = built(variants.ValueResidual)(query, key, value, mask, context=shared)
+        torch.testing.assert_close(ours, weights @ (value + first) / 2)
 
 
 def test_gated_is_the_papers_formula(tensors, mask):

@@ -7,7 +7,7 @@ from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Context, Site
 from vitmask.attention.softmax import attention_scores, mask_as_bias, masked_softmax
-from vitmask.attention.swap import attention_sites, swap_attention
+from vitmask.attention.swap import attention_sites, extra_loss, set_progress, swap_attention
 
 __all__ = [
     "Backend",
@@ -15,11 +15,13 @@ __all__ = [
     "Site",
     "attention_scores",
     "attention_sites",
+    "extra_loss",
     "flex",
     "mask_as_bias",
     "masked_safe",
     "masked_softmax",
     "reference",
     "sdpa",
+    "set_progress",
     "swap_attention",
 ]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # torch hands all of multi_head_attention_forward to a mode, which hides the SDPA call inside it. This copy
 # does not. torch.overrides.redispatch_function replaces it once every supported release has that.
@@ -20,6 +21,16 @@ multi_head_attention_body = FunctionType(
     | {"has_torch_function": lambda _: False},
     argdefs=F.multi_head_attention_forward.__defaults__,
 )
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Every tensor in nested tuples, lists and dicts. A public pytree would replace this."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same nesting, copied, with each tensor changed. A public pytree would replace this."""
+    return tree_map_only(Tensor, change, value)
 
 
 def current_function_mode() -> TorchFunctionMode | None:
@@ -39,6 +50,12 @@ def call_with_side_effects(function: Callable[..., Any], *args: Any, **kwargs: A
     """
     unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
     return unchecked(function, *args, **kwargs)
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def in_dispatch_mode() -> bool:

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention.backends.masked_safe.function import masked_safe
 from vitmask.attention.call import OPTIONS, PAD_INSTEAD, Backend, Call
 from vitmask.attention.context import Context, Site
+from vitmask.attention.passes import this_thread
 from vitmask.errors import AttentionError, UnsupportedArgumentError, VitmaskError
 from vitmask.targets import place_of
+
+# For each thread, the context of the wrapping backend that is running, which its `inner` passes on.
+_CONTEXTS: dict[int, Context | None] = {}
 
 
 def unwrapped(backend: Backend) -> Any:
@@ -34,6 +39,23 @@ def signature_of(backend: Backend) -> inspect.Signature:
     return inspect.signature(backend.forward if isinstance(backend, nn.Module) else backend)
 
 
+def can_wrap(backend: Backend) -> bool:
+    """Whether it is a class that takes another backend as `inner`."""
+    return is_class(backend) and "inner" in signature_of(backend).parameters
+
+
+def is_whole_module(backend: Backend) -> bool:
+    return getattr(unwrapped(backend), "whole_module", None) is True
+
+
+def is_variant(backend: Backend) -> bool:
+    """Whether it, or a backend that it wraps, is meant to differ from softmax attention."""
+    if getattr(unwrapped(backend), "variant", None) is True or is_whole_module(backend):
+        return True
+    inner = getattr(backend, "keywords", {}).get("inner")
+    return callable(inner) and is_variant(inner)
+
+
 def built_for(site: Site, backend: Backend) -> Backend:
     """An instance for that site if the backend is a class, and otherwise the backend itself."""
     if not is_class(backend):
@@ -48,8 +70,9 @@ def built_for(site: Site, backend: Backend) -> Backend:
             f"{name} is built once for each attention site, so its __init__ must take that first: "
             "def __init__(self, site, ...). To share one between all sites, give an instance."
         )
+    inner = _inner_for(site, backend) if can_wrap(backend) else {}
     try:
-        return backend(site) if has_init else backend()  # type: ignore[return-value]
+        return backend(site, **inner) if has_init else backend()  # type: ignore[return-value]
     except VitmaskError:
         raise
     except Exception as error:
@@ -58,6 +81,29 @@ def built_for(site: Site, backend: Backend) -> Backend:
             f"{type(error).__name__}: {error}\nIt is called as {name}(site), with {site}. Any other argument "
             "needs a default, or a key under `attention.`."
         ) from error
+
+
+def _inner_for(site: Site, backend: Backend) -> dict[str, Backend]:
+    inner = getattr(backend, "keywords", {}).get("inner", masked_safe)
+    if inner is masked_safe or not callable(inner):
+        return {"inner": inner}
+    if is_whole_module(inner):
+        raise AttentionError(
+            f"{name_of(inner)} is a whole module, so {name_of(backend)} cannot wrap it. Put it first."
+        )
+    return {"inner": Inner(Adapter(built_for(site, inner)))}
+
+
+class Inner(nn.Module):
+    """A wrapped backend as its wrapper gets it: called like SDPA, with the wrapper's context passed on."""
+
+    def __init__(self, adapter: "Adapter") -> None:
+        super().__init__()
+        self.adapter, self.backend = adapter, adapter.module
+
+    def forward(self, *args: Any, context: Context | None = None, **kwargs: Any) -> Tensor:
+        context = context or _CONTEXTS.get(this_thread())
+        return self.adapter.with_module(self.backend)(Call(*args, **kwargs), context)
 
 
 class Adapter:
@@ -77,13 +123,18 @@ class Adapter:
             )
         self.backend, self.name, self.reference = backend, name_of(backend), reference
         self.context: Context | None = None  # see `in_context`
+        modules = () if self.module is None else self.module.modules()
+        wrapped = [module.adapter for module in modules if isinstance(module, Inner)]
+        self.is_whole_module = is_whole_module(backend)
         self.variant = (
-            variant or reference is not None or getattr(unwrapped(backend), "variant", None) is True
+            variant or reference is not None or is_variant(backend) or any(a.variant for a in wrapped)
         )
         self.named, self.takes_any = _accepted_options(backend)
         # What the user bound with functools.partial must not be overwritten by the model's defaults.
         self.bound = tuple(getattr(backend, "keywords", ()))
-        self.takes_context = "context" in self.named and "context" not in self.bound
+        self.names_context = "context" in self.named and "context" not in self.bound
+        self.passes_context_on = any(adapter.takes_context for adapter in wrapped)
+        self.takes_context = self.names_context or self.passes_context_on
 
     @property
     def module(self) -> nn.Module | None:
@@ -98,9 +149,21 @@ class Adapter:
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def __call__(self, call: Call, context: Context | None = None) -> Tensor:
+        if context is None and self.context is not None:
+            context = self.context if self.context.is_live else self.context.replica()
+        if not self.passes_context_on:
+            return self._call(call, context)
+        thread = this_thread()
+        outer, _CONTEXTS[thread] = _CONTEXTS.get(thread), context
+        try:
+            return self._call(call, context)
+        finally:
+            _CONTEXTS[thread] = outer
+
+    def _call(self, call: Call, context: Context | None) -> Tensor:
         call = self.with_plain_mask(call)
         needed = call.needed_options()
-        options: dict[str, Any] = {"context": context or self.context} if self.takes_context else {}
+        options: dict[str, Any] = {"context": context} if self.names_context else {}
         for name in OPTIONS:
             if name in needed and name not in self.named and not self.takes_any:
                 raise UnsupportedArgumentError(
@@ -109,6 +172,9 @@ class Adapter:
                 )
             if name in needed or (name in self.named and name not in self.bound):
                 options[name] = getattr(call, name)
+        if self.is_whole_module:
+            output = self.backend(call.value[:, 0], **options)
+            return output[:, None] if isinstance(output, Tensor) else output
         if not call.is_nested():
             return self.backend(call.query, call.key, call.value, **options)
         try:
@@ -138,9 +204,13 @@ class Adapter:
 
     def isolated_copy(self, dtype: torch.dtype | None = None) -> "Adapter":
         """A copy in eval mode, with parameters of its own, and with those and its context in `dtype`."""
-        twin = self.in_context(self.context)
-        if self.context is not None and (tokens := self.context.given_input) is not None:
-            twin.context = self.context.with_input(tokens.detach().to(dtype or tokens.dtype, copy=True))
+
+        def copied(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(
+                dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=True
+            )
+
+        twin = self.in_context(self.context and self.context.replica(copied))
         if self.module is not None:
             # deepcopy refuses a tensor that a forward pass has left behind with its graph.
             kept = (item for module in self.module.modules() for item in vars(module).values())
@@ -167,8 +237,13 @@ def _accepted_options(backend: Backend) -> tuple[tuple[str, ...], bool]:
     parameters = signature.parameters
     named = tuple(name for name in (*OPTIONS, "context") if name in parameters)
     try:
-        signature.bind(None, None, None, **dict.fromkeys(named))
+        signature.bind(*[None] * (1 if is_whole_module(backend) else 3), **dict.fromkeys(named))
     except TypeError as error:
+        if is_whole_module(backend):
+            raise AttentionError(
+                f"{name_of(backend)}{signature} cannot be called as a whole module: {error}. It must take "
+                "the tokens, then any of attn_mask and context."
+            ) from None
         raise AttentionError(
             f"{name_of(backend)}{signature} cannot be called like torch's SDPA: {error}. It must take "
             f"query, key and value, then any of {', '.join(OPTIONS)} and context. Other arguments need a "

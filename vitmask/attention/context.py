@@ -1,11 +1,13 @@
 """`Site` and `Context`: what a backend may know about where it sits, and about the tokens of one call."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from vitmask.attention._compat import map_tensors
 from vitmask.errors import AttentionError
 
 Grid = tuple[int, int]  # rows, columns
@@ -20,6 +22,7 @@ _SUPPLY_SITE = {
     "dim": "Give that module an `embed_dim` attribute",
     "grid": _SUPPLY_GRID,
 }
+_LOGGED_ALREADY = ("loss", "lr", "grad_norm", "loss_scale")
 LEAVE_OUT = "leave that site out with attention.sites, or with swap_attention(..., sites=[...])"
 
 
@@ -66,6 +69,10 @@ class Site:
             f"vitmask cannot tell site.{key} of {self.name or 'the model'}. {_SUPPLY_SITE[key]}."
         )
 
+    def known(self, key: str) -> Any:
+        """An attribute, or None if the model cannot tell it."""
+        return self.__dict__.get(key)
+
     def __repr__(self) -> str:
         return f"Site({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
 
@@ -82,6 +89,11 @@ class Context:
         grid: The (rows, columns) of the patches, which lie row by row.
         positions: (B, N - prefix_tokens, 2), each patch's row and column, if the images differ in shape.
         no_grid: Why this call has no grid, if it has none.
+
+    Attributes:
+        shared: A dict that all sites share for one forward pass of the model.
+        step: The optimiser steps done.
+        progress: Their share of the run, from 0 to 1. Under `torch.compile`, it and `step` are tensors.
     """
 
     def __init__(
@@ -94,12 +106,24 @@ class Context:
         no_grid: str = "the model does not say how its tokens lie",
     ) -> None:
         self.site, self.given_input = site, input
-        self._prefix_tokens, self._grid, self._positions, self._no_grid = (
-            prefix_tokens,
-            grid,
-            positions,
-            no_grid,
-        )
+        self._prefix_tokens, self._grid, self._positions = prefix_tokens, grid, positions
+        self._no_grid = no_grid
+        self.shared: dict[Any, Any] = {}
+        self.losses: dict[str, Tensor] = {}
+        self.step, self.progress = 0, 0.0
+        self.is_live = False  # part of a running pass, and not kept to make a call again
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """Add a scalar to the training loss. The sum over the sites is logged as `train/NAME`."""
+        if not isinstance(name, str) or not name or name in _LOGGED_ALREADY:
+            raise AttentionError(f"context.add_loss cannot log train/{name}. Give the loss another name.")
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            what = f"of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise AttentionError(
+                f"context.add_loss takes a tensor of one number, and `{name}` is {what}. Give its mean."
+            )
+        value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+        self.losses[name] = self.losses[name] + value if name in self.losses else value
 
     @property
     def input(self) -> Tensor:
@@ -141,6 +165,12 @@ class Context:
     def with_input(self, input: Tensor | None) -> "Context":
         twin = copy.copy(self)
         twin.given_input = input
+        return twin
+
+    def replica(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> "Context":
+        """A copy in which a call leaves no mark on this one. `change` is applied to its input and shares."""
+        twin = self.with_input(None if self.given_input is None else change(self.given_input))
+        twin.shared, twin.losses, twin.is_live = map_tensors(change, self.shared), {}, False
         return twin
 
     def _unknown(self, key: str) -> NoReturn:

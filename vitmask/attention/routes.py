@@ -18,15 +18,23 @@ from torch.nn.utils import parametrize
 from vitmask.attention import _compat
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import PAD_INSTEAD, Call
-from vitmask.attention.context import Context, Site
+from vitmask.attention.context import LEAVE_OUT, Context, Site
+from vitmask.attention.handwritten.arithmetic import Arithmetic
+from vitmask.attention.handwritten.chains import Handwritten
 from vitmask.attention.interceptor import Interceptor, NoWeights, softmax_weights
+from vitmask.attention.passes import Passes
 from vitmask.attention.sites import BACKEND
 from vitmask.attention.tokens import TokenTracker
+from vitmask.attention.whole_module import Shell
 from vitmask.errors import AttentionError
 
 Observer = Callable[[str, Adapter, Call], Tensor]  # gets the site's name, and runs the backend on the call
 
 _ROUTE = "attention_route"  # the attribute of a swapped module that holds its `Route`
+_NO_WEIGHTS = (
+    "{} uses its attention weights after the product with the values, and a variant's weights are no plain "
+    f"softmax. Do not ask the model for them, or {LEAVE_OUT}."
+)
 
 
 class Route:
@@ -42,7 +50,9 @@ class Route:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.patched_forward: Callable[..., Any] | None = None  # another library may have been here first
-        self.tracker: TokenTracker | None = None  # only where something asks for a context
+        self.shell: Shell | None = None  # only for a backend that is a whole module
+        self.tracker: TokenTracker | None = None  # these two only where something asks for a context
+        self.passes: Passes | None = None
         self.observer: Observer | None = None
         self.holds_sites = False  # other swapped modules lie inside, so it need make no call itself
 
@@ -69,12 +79,14 @@ class Route:
             tensor.is_nested for tensor in _tensors(args, kwargs)
         ):
             raise AttentionError(f"A swapped nn.MultiheadAttention takes no nested tensors. {PAD_INSTEAD}")
+        if self.shell is not None:
+            return self.shell.result(self.attend(self.shell.call(args, kwargs), args, kwargs))
         interceptor = _SiteInterceptor(self, args, kwargs)
         with interceptor:
             forward = self._stock_forward if self.patched_forward is None else self.patched_forward
             output = forward(*args, **kwargs)
-        if interceptor.latest is None and not self.holds_sites:
-            raise AttentionError(self._unreached_message())
+        if interceptor.handwritten.has_missed or (interceptor.latest is None and not self.holds_sites):
+            raise self.refusal(interceptor.handwritten.obstacle())
         return output
 
     def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,9 +98,13 @@ class Route:
         if isinstance(call.query, Proxy):
             return self._record_in_graph(call, _tensors(args, kwargs)[:1])
         call, context = self.backend.with_plain_mask(call), self._context(call, args, kwargs)
-        if self.observer is not None:
-            return self.observer(self.site.name, self.backend.in_context(context), call)
-        return self.backend(call, context)
+
+        def run() -> Tensor:
+            if self.observer is not None:
+                return self.observer(self.site.name, self.backend.in_context(context), call)
+            return self.backend(call, context)
+
+        return run() if context is None or self.passes is None else self.passes.run(context, run)
 
     def weights(self, call: Call) -> Tensor | NoWeights:
         return NoWeights() if self.backend.variant else softmax_weights(call)
@@ -123,14 +139,17 @@ class Route:
         tokens = tokens if tokens is not None and tokens.ndim == 3 else None
         return self.tracker.context(self.site, tokens, call.key.shape[-2], is_self_attention)
 
-    def _unreached_message(self) -> str:
-        if hasattr(self.module, "config"):
-            remedy = 'Load a Hugging Face model with attn_implementation="sdpa", without output_attentions.'
-        else:
-            remedy = "Make it take its SDPA path, or leave it out with swap_attention(..., sites=[...])."
-        return (
-            f"{self.site.name or 'The model'} ({type(self.module).__name__}) ran without calling "
-            f"scaled_dot_product_attention, so {self.backend.name}() was not used. {remedy}"
+    def refusal(self, obstacle: str | None) -> AttentionError:
+        """The error for a module whose attention cannot go to the backend, because of that operation."""
+        cause = (
+            "ran without calling SDPA or taking a softmax of query times key"
+            if obstacle is None
+            else f"is not plain softmax attention: between query times key and the values it has `{obstacle}`"
+        )
+        return AttentionError(
+            f"{self.site.name or 'The model'} ({type(self.module).__name__}) {cause}, so "
+            f"{self.backend.name}() cannot take its place. Train the model as it is with attention=stock, or "
+            f"{LEAVE_OUT}."
         )
 
 
@@ -138,8 +157,15 @@ class _SiteInterceptor(Interceptor):
     """The interceptor of one call of a swapped module."""
 
     def __init__(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(lambda call: route.attend(call, args, kwargs), weights=route.weights)
-        self.route = route
+        refusal = _NO_WEIGHTS.format(route.site.name or "The model") if route.backend.variant else None
+        self.route, self.handwritten = route, Handwritten(self._by_hand, route.site.known("heads"), refusal)
+        super().__init__(lambda call: route.attend(call, args, kwargs), self.handwritten.run, route.weights)
+
+    def _by_hand(self, call: Call, arithmetic: Arithmetic) -> Tensor:
+        if not arithmetic.over_keys:
+            raise self.route.refusal("a softmax over the queries")
+        self.latest = call
+        return self.attend(call)
 
 
 def route_of(module: nn.Module) -> Route | None:
@@ -147,6 +173,16 @@ def route_of(module: nn.Module) -> Route | None:
     if (route := vars(module).get(_ROUTE)) is not None:
         route = vars(module)[_ROUTE] = route.for_module(module)
     return route
+
+
+def routes_of(model: nn.Module) -> dict[str, Route]:
+    """The routes of a model's swapped modules, by their names."""
+    return {name: route for name, module in model.named_modules() if (route := route_of(module))}
+
+
+def passes_of(model: nn.Module) -> list[Passes]:
+    """The `Passes` in a model: one for each part of it that was swapped to a backend with a context."""
+    return list(dict.fromkeys(route.passes for route in routes_of(model).values() if route.passes))
 
 
 def add_route(module: nn.Module) -> Route:

@@ -31,18 +31,20 @@ def select_sites(model: nn.Module, wanted: Iterable[int | str] | None) -> tuple[
     """The names of the `wanted` sites, and of all the model's.
 
     An entry is an index, a glob pattern, or a module that holds sites. A module that is named exactly and
-    holds none counts as one. With None all are wanted, and attention that is computed by hand is an error.
+    holds none counts as one. With None, all are wanted.
     """
     modules = {name: module for name, module in model.named_modules() if not is_in_backend(name)}
-    mentions = {name: _names_reached_from_forward(module) for name, module in modules.items()}
-    found = [name for name in modules if mentions[name].keys() & _LEADS_TO_SDPA]
-    by_hand = [name for name in modules if name not in found and _is_attention(mentions[name])]
+    found = [name for name, module in modules.items() if _is_attention(_names_reached_from_forward(module))]
     if wanted is not None:
         wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
         named = [name for name in modules if name in wanted and not any(contains(name, s) for s in found)]
         found = [name for name in modules if name in found or name in named]
-    if not found or (by_hand and wanted is None):
-        raise AttentionError(_out_of_reach(model, found, by_hand))
+    if not found:
+        raise AttentionError(
+            f"Cannot swap the attention of {type(model).__name__}: none of its modules calls torch's "
+            "scaled_dot_product_attention, or takes a softmax between two matrix products. Train it as it is "
+            "with attention=stock, or name its attention modules with swap_attention(model, fn, sites=[...])."
+        )
     if wanted == []:
         raise AttentionError("attention.sites is empty. List one or more sites, or leave it out for all.")
     chosen = {name for entry in wanted or ["*"] for name in _matching(found, entry)}
@@ -92,30 +94,15 @@ def _matching(found: list[str], entry: int | str) -> list[str]:
     return matches
 
 
-def _out_of_reach(model: nn.Module, found: list[str], by_hand: list[str]) -> str:
-    cause = "none of its modules calls torch's scaled_dot_product_attention"
-    remedy = "name the modules that do with swap_attention(model, fn, sites=[...])"
-    if by_hand:
-        first = f"{by_hand[0] or 'the model itself'} ({type(model.get_submodule(by_hand[0])).__name__})"
-        others = f", as do {len(by_hand) - 1} more modules" if len(by_hand) > 1 else ""
-        cause = f"{first} computes its attention by hand{others}, so no backend can reach it"
-    if found:
-        remedy = f'swap only the {len(found)} that do, with sites=["*"] or \'attention.sites=["*"]\''
-    return (
-        f"Cannot swap the attention of {type(model).__name__}: {cause}. Use a model whose attention modules "
-        f"all call scaled_dot_product_attention, such as timm's ViTs, or {remedy}."
-    )
-
-
 def _first_number(module: nn.Module, names: Iterable[str]) -> int | None:
     return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
 
 
 def _is_attention(mentions: Counter[str]) -> bool:
-    """A softmax and two matrix products, for scores and values. A classifier or a router has fewer."""
-    return (
-        any("softmax" in name.lower() for name in mentions) and sum(mentions[name] for name in _PRODUCTS) >= 2
-    )
+    """Whether code calls SDPA, or has a softmax and two matrix products, which a router has not."""
+    has_softmax = any("softmax" in name.lower() for name in mentions)
+    products = sum(mentions[name] for name in _PRODUCTS)
+    return bool(mentions.keys() & _LEADS_TO_SDPA) or (has_softmax and products >= 2)
 
 
 def _names_reached_from_forward(module: nn.Module) -> Counter[str]:

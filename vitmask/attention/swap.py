@@ -1,18 +1,17 @@
 """`swap_attention`: send a model's attention to a backend, without touching any other model."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from vitmask.attention import whole_module
 from vitmask.attention.adapter import Adapter, built_for, is_class
-from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Grid, Site
-from vitmask.attention.interceptor import Interceptor
-from vitmask.attention.routes import Observer, Route, add_route, route_of
+from vitmask.attention.passes import Passes, this_thread
+from vitmask.attention.routes import add_route, passes_of, route_of, routes_of
 from vitmask.attention.sites import BACKEND, contains, describe_site, select_sites
 from vitmask.attention.tokens import TokenTracker, usual_grid
 from vitmask.errors import AttentionError
@@ -36,11 +35,10 @@ def swap_attention(
     as it is built leaves torch's random state as it was.
 
     Args:
-        model: Any module whose attention calls torch's `scaled_dot_product_attention`.
-        fn: The backend, which is called like that function. A class is built once for each site, from its
-            `Site`. A function or an instance is shared by all sites.
-        sites: The sites to swap: indices, glob patterns, or names as in `named_modules()`. By default, all,
-            and attention that is computed by hand is an error.
+        model: Any module whose attention calls torch's SDPA, or is softmax attention written out by hand.
+        fn: The backend, which is called like SDPA. A class is built once for each site, from its `Site`. A
+            function or an instance is shared by all sites. `partial(Outer, inner=fn)` wraps one in another.
+        sites: The sites to swap: indices, glob patterns, or names as in `named_modules()`. By default, all.
         variant: For probes: `fn` is meant to differ from softmax attention.
         reference: For probes: a plain implementation that defines what is right.
         grid: The (rows, columns) of the patches, for a model that cannot tell them.
@@ -61,10 +59,11 @@ def swap_attention(
             name: Adapter(built_for(site, fn), variant=variant, reference=reference)
             for name, site in described.items()
         }
+    shells = {name: _shell_for(modules[name], described[name], backends[name]) for name in names}
     for name, backend in backends.items():
-        _install(model, modules[name], described[name], backend, is_shared=not is_class(fn))
+        _install(model, modules[name], described[name], backend, shells[name], is_shared=not is_class(fn))
 
-    routes = _routes(model)
+    routes = routes_of(model)
     for name, route in routes.items():
         route.holds_sites = any(contains(name, other) for other in routes if other != name)
     for name, module in modules.items():
@@ -79,55 +78,81 @@ def swap_attention(
 
 def attention_sites(model: nn.Module) -> list[str]:
     """The names of the modules in `model` whose attention has been swapped."""
-    return list(_routes(model))
+    return list(routes_of(model))
 
 
 def track_tokens(model: nn.Module) -> TokenTracker:
     """Give every swapped site a context from now on."""
-    routes = _routes(model)
+    routes = routes_of(model)
     tracker = next((route.tracker for route in routes.values() if route.tracker), None)
     tracker = tracker or TokenTracker(model, first_site=next(iter(routes)))
+    passes = next(iter(passes_of(model)), None) or Passes(model)
     for route in routes.values():
-        route.tracker = tracker
+        route.tracker, route.passes = tracker, route.passes or passes
     return tracker
 
 
-@contextmanager
-def observing(model: nn.Module, observer: Observer) -> Iterator[None]:
-    """While active, `observer(site, backend, call)` runs in place of each attention call of the model.
+def set_progress(model: nn.Module, step: int, total: int) -> None:
+    """Tell the model's backends how far training is, as `context.step` and `context.progress`.
 
-    In a model that was never swapped, the backend is torch's SDPA.
+    Args:
+        model: A swapped model, or a wrapper around one.
+        step: The optimiser steps done.
+        total: Those of the whole run.
     """
-    with ExitStack() as stack:
-        for route in (routes := _routes(model)).values():
-            route.observer = observer
-            stack.callback(setattr, route, "observer", None)
-        if not routes:
-            running, backend = _follow_running_modules(model, stack), Adapter(sdpa)
-            stack.enter_context(Interceptor(lambda call: observer(running[-1], backend, call)))
-        yield
+    if not 0 <= step <= total or total <= 0:
+        raise AttentionError(
+            f"Step {step} of {total} is no progress. Give the steps done, and the run's total."
+        )
+    for passes in passes_of(model):
+        passes.set_progress(int(step), step / total, next(model.parameters(), torch.empty(0)).device)
 
 
-def _follow_running_modules(model: nn.Module, stack: ExitStack) -> list[str]:
-    """A list that holds the names of the modules whose `forward` has not returned yet."""
-    running = [""]
+def extra_loss(model: nn.Module) -> Tensor:
+    """The sum of all that backends gave to `context.add_loss` in the model's latest forward pass.
 
-    def leave(*hook: Any) -> None:
-        running.pop()
-
-    for name, module in model.named_modules():
-        # torch's other layers hold no attention, and hooks on them would be a sixth of a small probe.
-        if isinstance(module, nn.MultiheadAttention) or not type(module).__module__.startswith("torch.nn."):
-            stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)))
-            stack.enter_context(module.register_forward_hook(leave, always_call=True))
-    return running
+    Add it to your loss. It is zero if they gave nothing.
+    """
+    return sum(extra_losses(model).values(), torch.zeros(()))
 
 
-def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, *, is_shared: bool) -> None:
+def extra_losses(model: nn.Module) -> dict[str, Tensor]:
+    """The parts of `extra_loss` by name, each summed over the sites."""
+    losses: dict[str, Tensor] = {}
+    for passes in passes_of(model):
+        if passes.losses and passes.thread != this_thread():
+            raise AttentionError(
+                "The latest forward pass ran in another thread, as under DataParallel, so its losses are not "
+                "all at hand. Use DistributedDataParallel."
+            )
+        losses |= {
+            name: losses[name] + value if name in losses else value for name, value in passes.losses.items()
+        }
+    return losses
+
+
+def _shell_for(module: nn.Module, site: Site, backend: Adapter) -> whole_module.Shell | None:
+    if (route := route_of(module)) is not None and route.shell is not None:
+        raise AttentionError(
+            f"{site.name or 'The model'} has lost its projections to {route.backend.name}, which is a whole "
+            "module. Build the model again to give it another backend."
+        )
+    return whole_module.Shell(module, site) if backend.is_whole_module else None
+
+
+def _install(
+    model: nn.Module,
+    module: nn.Module,
+    site: Site,
+    backend: Adapter,
+    shell: whole_module.Shell | None,
+    *,
+    is_shared: bool,
+) -> None:
     if route_of(module) is None:
         _leave_shortcuts(module)
     route = add_route(module)
-    route.site, route.backend = site, backend
+    route.site, route.backend, route.shell = site, backend, shell
     if hasattr(module, BACKEND):
         delattr(module, BACKEND)
     # A method of the model itself, or of a module around it, has its parameters in place already.
@@ -136,12 +161,10 @@ def _install(model: nn.Module, module: nn.Module, site: Site, backend: Adapter, 
     if (weight := next(module.parameters(), None)) is not None:
         owner.to(weight.device, None if is_shared or not weight.is_floating_point() else weight.dtype)
     module.add_module(BACKEND, owner.train(module.training))
+    if shell is not None:
+        whole_module.empty(module)
     if backend.parameters():
         vars(model)["no_weight_decay"] = _NoWeightDecay(model)
-
-
-def _routes(model: nn.Module) -> dict[str, Route]:
-    return {name: route for name, module in model.named_modules() if (route := route_of(module))}
 
 
 def _leave_shortcuts(module: nn.Module) -> None:
@@ -174,10 +197,10 @@ class _NoWeightDecay:
 def _spared_from_decay(backend: nn.Module) -> set[str]:
     """The parameters that a backend's `no_weight_decay()` names, or else all but its layers' kernels.
 
-    Gates, sinks, temperatures and bias tables mean something by their size, so they should not shrink.
+    Gains, sinks, temperatures and bias tables mean something by their size, so they should not shrink.
     """
     if hasattr(backend, "no_weight_decay"):
         return set(backend.no_weight_decay())  # type: ignore[operator]
     layers = (nn.Linear, nn.Conv1d, nn.Conv2d)
     kernels = {f"{name}.weight" for name, layer in backend.named_modules() if isinstance(layer, layers)}
-    return {name for name, _ in backend.named_parameters() if name not in kernels or "gate" in name}
+    return {name for name, _ in backend.named_parameters() if name not in kernels}

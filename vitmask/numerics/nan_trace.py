@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
-from vitmask.attention.swap import observing
+from vitmask.attention.observing import observing
 from vitmask.numerics._compat import tensors_in
 from vitmask.numerics.oracle import visible
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.context import LEAVE_OUT, Context
-from vitmask.attention.swap import attention_sites, observing
+from vitmask.attention.observing import observing
+from vitmask.attention.swap import attention_sites
 from vitmask.errors import AttentionError, VitmaskError
 from vitmask.numerics.precision import HALF, autocast_to, float64_device, keeping_modes, reseed, seeded
 from vitmask.targets import place_of

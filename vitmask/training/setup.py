@@ -12,8 +12,8 @@ from torch import Tensor
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name, parameters_behind
+from vitmask.attention.observing import observing
 from vitmask.attention.registry import Attention, load_attention
-from vitmask.attention.swap import observing
 from vitmask.data.batches import Images, derive_seed
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset

@@ -7,15 +7,16 @@ This is the form that does best there: an elementwise sigmoid gate on the output
 
 from torch import Tensor, nn
 
-from vitmask.attention import Context, Site, attention_scores, masked_safe, masked_softmax
+from vitmask.attention import Backend, Context, Site, masked_safe
 from vitmask.errors import AttentionError
 
 
 class Gated(nn.Module):
     variant = True
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, inner: Backend = masked_safe) -> None:
         super().__init__()
+        self.inner = inner
         self.gate = nn.Linear(site.dim, site.heads * site.head_dim, bias=False)
         nn.init.trunc_normal_(self.gate.weight, std=0.02)
 
@@ -36,10 +37,7 @@ class Gated(nn.Module):
                 "Leave that site out with attention.sites."
             )
         gate = self.gate(context.input).unflatten(-1, (query.shape[1], -1)).transpose(1, 2)
-        return masked_safe(query, key, value, attn_mask, dropout_p, scale=scale) * gate.sigmoid()
-
-    def attention_weights(
-        self, query: Tensor, key: Tensor, attn_mask: Tensor | None = None, scale: float | None = None
-    ) -> Tensor:
-        """For maps and entropy: the gate scales channels, and leaves the shares of the keys as they are."""
-        return masked_softmax(attention_scores(query, key, scale), attn_mask)
+        output = self.inner(query, key, value, attn_mask, dropout_p, scale=scale)
+        if (copies := output.shape[-1] // gate.shape[-1]) > 1:  # inside `differential`, values are wider
+            gate = gate.repeat(1, 1, 1, copies)
+        return output * gate.sigmoid()

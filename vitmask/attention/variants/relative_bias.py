@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Context, Site, mask_as_bias, masked_safe
+from vitmask.attention import Backend, Context, Site, mask_as_bias, masked_safe
 
 
 class RelativeBias(nn.Module):
     variant = True
 
-    def __init__(self, site: Site, grid: tuple[int, int] | None = None) -> None:
+    def __init__(self, site: Site, grid: tuple[int, int] | None = None, inner: Backend = masked_safe) -> None:
         super().__init__()
+        self.inner = inner
         self.rows, self.columns = grid or site.grid
         self.table = nn.Parameter(torch.zeros((2 * self.rows - 1) * (2 * self.columns - 1) + 3, site.heads))
 
@@ -40,4 +41,6 @@ class RelativeBias(nn.Module):
         index[:, :prefix], index[:, :, :prefix], index[:, :prefix, :prefix] = range(entries - 3, entries)
         # Unlike indexing, an embedding adds up its gradient in a fixed order.
         bias = F.embedding(index, self.table).permute(0, 3, 1, 2)
-        return masked_safe(query, key, value, bias + mask_as_bias(attn_mask), dropout_p, scale=scale)
+        if extra_keys := key.shape[-2] - query.shape[-2]:  # as `sinks` adds
+            bias = F.pad(bias, (0, extra_keys))
+        return self.inner(query, key, value, bias + mask_as_bias(attn_mask), dropout_p, scale=scale)

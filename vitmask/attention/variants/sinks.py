@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Site, mask_as_bias, masked_safe
+from vitmask.attention import Backend, Site, mask_as_bias, masked_safe
 
 
 class Sinks(nn.Module):
     variant = True
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, inner: Backend = masked_safe) -> None:
         super().__init__()
+        self.inner = inner
         self.sinks = nn.Parameter(torch.zeros(site.heads))
 
     def forward(
@@ -31,4 +32,4 @@ class Sinks(nn.Module):
         bias = self.sinks.new_zeros(len(self.sinks), 1, key.shape[-2]) + mask_as_bias(attn_mask)
         bias = torch.cat([bias, self.sinks[:, None, None].expand(*bias.shape[:-1], 1)], dim=-1)
         key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
-        return masked_safe(query, key, value, bias, dropout_p, scale=scale)
+        return self.inner(query, key, value, bias, dropout_p, scale=scale)

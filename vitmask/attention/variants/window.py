@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Context, Site, mask_as_bias, masked_safe
+from vitmask.attention import Backend, Context, Site, mask_as_bias, masked_safe
 
 
 class Window(nn.Module):
     variant = True
 
-    def __init__(self, site: Site, size: int = 3) -> None:
+    def __init__(self, site: Site, size: int = 3, inner: Backend = masked_safe) -> None:
         super().__init__()
+        self.inner = inner
         if size < 1 or size % 2 != 1:
             raise ValueError(f"size is the side of a window with a centre, so it must be odd, not {size}")
         self.size = size
@@ -39,7 +40,8 @@ class Window(nn.Module):
             & (place[:, None, :] <= centre[:, :, None] + reach)
             for place, centre in zip(positions.unbind(-1), centres.unbind(-1), strict=True)
         )
-        mask = F.pad(down & across, (prefix, 0, prefix, 0), value=True)[:, None]
+        extra_keys = key.shape[-2] - query.shape[-2]  # as `sinks` adds
+        mask = F.pad(down & across, (prefix, extra_keys, prefix, 0), value=True)[:, None]
         if attn_mask is not None:
             mask = torch.where(mask, mask_as_bias(attn_mask), -torch.inf)
-        return masked_safe(query, key, value, mask, dropout_p, scale=scale)
+        return self.inner(query, key, value, mask, dropout_p, scale=scale)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from vitmask.attention.adapter import Adapter, name_of
 from vitmask.attention.call import Backend, Call
 from vitmask.attention.context import Context, Site
+from vitmask.attention.observing import observing
 from vitmask.attention.registry import Attention
-from vitmask.attention.swap import observing, track_tokens
+from vitmask.attention.swap import track_tokens
 from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics.checks import properties
 from vitmask.numerics.checks.cases import Case, Cases

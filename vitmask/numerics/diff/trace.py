@@ -23,8 +23,9 @@ from vitmask.attention.adapter import Adapter
 from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Call
 from vitmask.attention.interceptor import Interceptor
+from vitmask.attention.observing import observing
 from vitmask.attention.sites import is_in_backend
-from vitmask.attention.swap import attention_sites, observing
+from vitmask.attention.swap import attention_sites
 from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.judge import rms
 from vitmask.numerics.mistakes import SDPA, Mistake

@@ -1,0 +1,241 @@
+"""`Handwritten`: recognises attention that is written out by hand, from the torch functions that it calls.
+
+A matrix product starts a chain. Each scale, bias, mask, view, cast, softmax and dropout that follows is
+noted in its `Scores`, and returns a `Deferred` tensor. A second product, with the values, ends the chain as
+one SDPA call, so no score is ever computed. Any other operation computes what was deferred, and ends the
+chain as the ordinary code that it was.
+
+A compiler gets the real tensors instead, and drops them itself when nothing uses them.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vitmask.attention._compat import in_func_transform
+from vitmask.attention.call import Call
+from vitmask.attention.handwritten.arithmetic import Arithmetic
+from vitmask.attention.handwritten.deferred import METADATA, Deferred, computed, function_name
+from vitmask.attention.handwritten.products import PRODUCTS, Operand, Product, as_product
+from vitmask.attention.handwritten.scores import OPERATIONS, Scores
+
+_STATISTICS = ("amax", "amin", "max", "min", "mean", "std", "logsumexp")  # they leave the scores as they are
+_REARRANGING = ("view", "transpose", "permute", "mT", "contiguous")
+_SCALED_KEPT = _OBSTACLES_KEPT = 8  # so that the work on each function does not grow with the model
+
+
+class _Chain:
+    """The tensors that one product has led to, and what the last of them holds."""
+
+    def __init__(self, scores: Scores, tensor: Tensor) -> None:
+        self.scores, self.tensors = scores, [tensor]
+
+
+class _Obstacle:
+    """An operation that ended a chain, and the rows and columns of that chain's scores."""
+
+    def __init__(self, operation: str, scores: Scores) -> None:
+        self.operation, self.shape = operation, scores.shape[-2:]
+        self.has_softmax = scores.softmax_axis is not None  # before it, or since
+        self.rearranged: Tensor | None = (
+            None  # a permutation is seldom to blame, and what takes its result is
+        )
+
+    def takes(self, args: tuple[Any, ...]) -> bool:
+        return self.rearranged is not None and len(args) > 0 and args[0] is self.rearranged
+
+
+class _Scaled(NamedTuple):
+    """A tensor that was multiplied by a number: a query, perhaps, that is scaled before its product."""
+
+    tensor: Tensor
+    factor: float
+    source: Tensor | None  # what was multiplied, while that is still as it was
+
+
+class Handwritten:
+    """Runs torch functions for an `Interceptor`, and hands each attention that they amount to to `attend`.
+
+    Args:
+        attend: Computes a call. It also gets the arithmetic in which the model would have.
+        heads: The site's number of heads, if it is known.
+        refusal: Why the weights may not be used after the call, if they may not.
+
+    Attributes:
+        has_missed: Whether the model went on from an obstacle to a softmax and a product of its own.
+    """
+
+    def __init__(
+        self,
+        attend: Callable[[Call, Arithmetic], Tensor],
+        heads: int | None = None,
+        refusal: str | None = None,
+    ) -> None:
+        self.attend, self.heads, self.refusal = attend, heads, refusal
+        self.with_grad = torch.is_grad_enabled()
+        self.has_missed = False
+        self._chains: list[_Chain] = []
+        self._obstacles: list[_Obstacle] = []
+        self._scaled: list[_Scaled] = []
+
+    def obstacle(self) -> str | None:
+        """The first operation that kept a softmax of a product from being attention."""
+        for obstacle in self._obstacles:
+            if obstacle.has_softmax:
+                return obstacle.operation
+        return None
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, arguments = function_name(func), [*args, *kwargs.values()]
+        if name in METADATA:
+            return func(*args, **kwargs)
+        if torch.is_grad_enabled() != self.with_grad:  # as in an autograd.Function, which needs real tensors
+            self._break_chains(name, arguments)
+            return func(*args, **kwargs)
+        if name in PRODUCTS and (product := as_product(name, args, kwargs)) is not None:
+            return self._multiply(product, func, args, kwargs)
+        operation, in_place = _operation(name), _is_in_place(name) or kwargs.get("inplace") is True
+        if in_place:
+            self._scaled = [scaled._replace(source=None) for scaled in self._scaled]
+        if self._chains and operation and (chain := self._extended(operation, args, kwargs)) is not None:
+            return self._next_tensor(chain, func, args, kwargs, in_place=in_place)
+        broken = [] if name in _STATISTICS else self._break_chains(name, arguments)
+        result = func(*args, **kwargs)
+        for obstacle in self._obstacles:
+            if operation == "softmax" and tuple(result.shape[-2:]) == obstacle.shape:
+                obstacle.has_softmax = True
+            elif any(each is obstacle for each in broken) or obstacle.takes(args):
+                obstacle.operation = name.strip("_")
+                obstacle.rearranged = result if operation in _REARRANGING else None
+        if operation is not None and args:
+            self._follow_scale(operation, args, result)
+        return result
+
+    def _multiply(self, product: Product, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        for weights, values in ((product.left, product.right), (product.right, product.left)):
+            chain = self._chain_ending_in(weights.tensor)
+            if chain is None or chain.scores.softmax_axis is None or product.factor != 1:
+                continue
+            self._break_chains("a second product", [values.tensor])
+            values = values._replace(tensor=computed(values.tensor))
+            if product.term is None and (found := chain.scores.attend(product, weights, values, self.heads)):
+                return self._complete(chain, *found)
+        left, right = product.left.tensor, product.right.tensor
+        self._break_chains("a second product", [left, right, product.term])
+        shapes = tuple(left.shape[-2:]), tuple(right.shape[-2:])
+        self.has_missed |= any(
+            obstacle.has_softmax and obstacle.shape in shapes for obstacle in self._obstacles
+        )
+        is_layer = any(isinstance(each, nn.Parameter) and each.ndim == 2 for each in (left, right))
+        if is_layer:
+            return func(*args, **kwargs)
+        (first, one), (second, other) = self._without_scale(product.left), self._without_scale(product.right)
+        if (scores := Scores.of(product._replace(left=first, right=second), one * other)) is None:
+            return func(*args, **kwargs)
+        self._chains.append(_Chain(scores, _result(scores, func, args, kwargs)))
+        return self._chains[-1].tensors[0]
+
+    def _complete(
+        self, chain: _Chain, call: Call, arithmetic: Arithmetic, as_result: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        self._chains = [other for other in self._chains if other is not chain]
+        if isinstance(weights := chain.tensors[-1], Deferred):
+            weights.refusal = self.refusal
+        return as_result(self.attend(call, arithmetic))
+
+    def _extended(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Chain | None:
+        """The chain that has noted this operation on its last tensor, if one has."""
+        place = 1 if operation == "where" and len(args) == 3 and args[0].dtype == torch.bool else 0
+        if operation in ("add", "mul") and len(args) == 2 and self._chain_ending_in(args[0]) is None:
+            place = 1
+        if len(args) <= place or (chain := self._chain_ending_in(args[place])) is None:
+            return None
+        others = [*args[:place], *args[place + 1 :]]
+        if operation != "to":  # which reads only a dtype
+            self._break_chains(operation, [*others, *kwargs.values()])
+            others = [computed(other) if isinstance(other, Tensor) else other for other in others]
+        is_open = any(other is chain for other in self._chains)
+        return chain if is_open and chain.scores.apply(operation, others, kwargs) else None
+
+    def _next_tensor(
+        self, chain: _Chain, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_place: bool
+    ) -> Tensor:
+        last = chain.tensors[-1]
+        if in_place and args[0] is not last:  # as in `bias += scores`, whose result must be real
+            chain.tensors.append(func(*args, **kwargs))
+        elif in_place:
+            return (
+                last.change_in_place(func, args, kwargs)
+                if isinstance(last, Deferred)
+                else func(*args, **kwargs)
+            )
+        else:
+            chain.tensors.append(_result(chain.scores, func, args, kwargs))
+        return chain.tensors[-1]
+
+    def _chain_ending_in(self, tensor: Any) -> _Chain | None:
+        for chain in self._chains:
+            if chain.tensors[-1] is tensor:
+                return chain
+        return None
+
+    def _break_chains(self, name: str, arguments: list[Any]) -> list[_Obstacle]:
+        """End each chain that has a tensor among the arguments of an operation which it cannot note."""
+        if not self._chains:
+            return []
+        flat = [item for each in arguments for item in (each if isinstance(each, (list, tuple)) else (each,))]
+        tensors, kept, obstacles = [item for item in flat if isinstance(item, Tensor)], [], []
+        for chain in self._chains:
+            if any(own is tensor for own in chain.tensors for tensor in tensors):
+                computed(chain.tensors[-1])  # all of it and in order, since some steps may be in place
+                obstacles.append(_Obstacle(name.strip("_"), chain.scores))
+            else:
+                kept.append(chain)
+        self._chains, self._obstacles = kept, [*self._obstacles, *obstacles][-_OBSTACLES_KEPT:]
+        return obstacles
+
+    def _follow_scale(self, operation: str, args: tuple[Any, ...], result: Any) -> None:
+        if operation in ("mul", "div") and len(args) == 2 and isinstance(args[1], float) and args[1] > 0:
+            factor = args[1] if operation == "mul" else 1 / args[1]
+            self._scaled.append(_Scaled(result, factor, None if result is args[0] else args[0]))
+        elif operation in _REARRANGING and (scaled := self._scaling_of(args[0])) is not None:
+            self._scaled.append(_Scaled(result, scaled.factor, None))
+        self._scaled = self._scaled[-_SCALED_KEPT:]
+
+    def _scaling_of(self, tensor: Tensor) -> _Scaled | None:
+        for scaled in self._scaled:
+            if scaled.tensor is tensor:
+                return scaled
+        return None
+
+    def _without_scale(self, operand: Operand) -> tuple[Operand, float]:
+        """A query from before it was scaled, and that scale, which a backend gets as an argument."""
+        if (scaled := self._scaling_of(operand.tensor)) is None:
+            return operand._replace(tensor=computed(operand.tensor)), 1.0
+        plain = operand.tensor / scaled.factor if scaled.source is None else scaled.source
+        return operand._replace(tensor=computed(plain)), scaled.factor
+
+
+def _operation(name: str) -> str | None:
+    """The method of `Scores` for a function such as `mul`, `mul_`, `__mul__`, `__imul__` or `__rmul__`."""
+    if name.startswith("__i") or name in ("__rmul__", "__radd__"):
+        return OPERATIONS.get(name[3:-2])
+    return OPERATIONS.get(name.strip("_"))
+
+
+def _is_in_place(name: str) -> bool:
+    return name.startswith("__i") or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _result(scores: Scores, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    device = scores.rows.device
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or in_func_transform()
+        or device.type == "meta"
+    ):
+        return func(*args, **kwargs)
+    return Deferred.of(func, args, kwargs, scores.shape, scores.dtype, device)
