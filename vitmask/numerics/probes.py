@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.call import Call
+from vitmask.attention.call import Call, default_scale
 from vitmask.attention.inspection import kernel_name
 from vitmask.errors import WrongKernelError
 from vitmask.numerics._compat import map_tensors
@@ -86,6 +86,7 @@ def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str 
             "kernel": _kernel(trained, trained_call),
             "dtype": dtype_name(call.value.dtype),
             "tokens": call.key.shape[-2],
+            "scale": call.softmax_scale() / default_scale(call.query),
             "dropout_p": dropout_p,
             "upstream": "random" if upstream is None else "real",
             **({} if runner.yardstick == "softmax" else {"judged_against": runner.yardstick}),
