@@ -22,7 +22,15 @@ from vitmask.settings import ModelSettings, backend_title
 from vitmask.settings.keys import targets_in
 from vitmask.terminal import some_of, warn
 
-_NOT_ARCHITECTURE = {"weights", "follow_weights", "use_ema", "new_head", "num_classes", "grad_checkpointing"}
+_NOT_ARCHITECTURE = {
+    "weights",
+    "follow_weights",
+    "use_ema",
+    "new_head",
+    "num_classes",
+    "grad_checkpointing",
+    "freeze",
+}
 
 
 def choose_design(

@@ -33,6 +33,7 @@ class Weights:
     classes: list[str] | None = None  # one name for each of the classifier's outputs
     heads: int | None = None  # attention heads, which no tensor's shape shows
     attention: dict[str, Any] | None = None  # the settings of the backend that they were trained with
+    progress: tuple[int, int] | None = None  # the optimiser steps done, and those of their whole run
     required: dict[str, Any] = field(default_factory=dict)  # model settings that hold for any model named
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
     unused: list[str] = field(default_factory=list)  # keys of the source that no classifier has a use for
@@ -67,6 +68,8 @@ def from_checkpoint(checkpoint: dict[str, Any], source: str, *, use_ema: bool = 
         for key in ("design", "preprocessing", "classes", "heads", "attention")
     }
     required = {key: value for key, value in about["design"].items() if key in ("norm_eps", "act_layer")}
+    progress = checkpoint["vitmask"].get("progress")
+    about["progress"] = progress and tuple(progress)
     return Weights(source, _state_in(checkpoint, source, use_ema), **about, required=required)
 
 
