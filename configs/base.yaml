@@ -3,8 +3,8 @@ seed: 0
 from_run: null  # a run directory, whose config and checkpoint this run starts from
 
 attention:  # a key that is not listed here goes to the backend
-  name: sdpa
-  fn: null  # with attention=custom: pkg.module.name or path/file.py:name
+  name: sdpa  # or a stack such as rope+gated, in which the left one wraps the right one
+  fn: null  # with attention=custom: pkg.module.name or path/file.py:name, or a stack that holds one
   label: null  # its name in reports; null: the backend's
   sites: null  # indices or patterns, such as [-2,-1] or ["blocks.1*"]; the other sites keep sdpa
   variant: null  # true: it is meant to differ from softmax attention
@@ -23,6 +23,7 @@ model:  # any other key goes to timm.create_model or to _target_, such as model.
   init: timm  # or big_vision
   norm_eps: null
   grad_checkpointing: false
+  freeze: null  # patterns of the parameters that do not train, such as ["blocks.*"]
 
 data:  # with _target_, any other key goes to it
   name: sample

@@ -1,4 +1,4 @@
-"""The backends by name, and loading one with its options."""
+"""The backends by name, and loading one, or a stack of them, with its options."""
 
 import functools
 from collections.abc import Mapping
@@ -9,16 +9,18 @@ from typing import Any
 from torch import nn
 
 from vitmask.attention import flex, masked_safe, reference, sdpa, swap_attention, variants
-from vitmask.attention.adapter import Adapter, is_class, name_of, signature_of, unwrapped
+from vitmask.attention.adapter import Adapter, can_wrap, is_class, name_of, signature_of, unwrapped
 from vitmask.attention.call import Backend
 from vitmask.attention.sites import select_sites
+from vitmask.backend_names import MODIFIERS, RESERVED, split_stack, wrong_member
 from vitmask.errors import AttentionError
-from vitmask.targets import locate
+from vitmask.targets import is_address, locate
 
-# `control` differs from `sdpa` in its initial weights, not in its attention.
+# `control` differs from `sdpa` in its initial weights, not in its attention. `stock` is never swapped in.
 SOFTMAX: dict[str, Backend] = {
     "sdpa": sdpa,
     "control": sdpa,
+    "stock": sdpa,
     "reference": reference,
     "masked_safe": masked_safe,
 }
@@ -31,6 +33,9 @@ BUILT_IN: dict[str, Any] = SOFTMAX | {
     "sigmoid": variants.Sigmoid,
     "softcap": variants.Softcap,
     "linear": variants.Linear,
+    "rope": variants.Rope,
+    "qk_norm": variants.QKNorm,
+    "value_residual": variants.ValueResidual,
     "flex": flex,
 }
 
@@ -43,9 +48,12 @@ class Attention:
     sites: list[int | str] | None
     variant: bool
     reference: Backend | None
+    is_stock: bool = False  # the model keeps its own attention
 
     def put_into(self, model: nn.Module) -> list[str]:
         """Swap the backend into its sites, and `sdpa` into the others. Returns the backend's sites."""
+        if self.is_stock:
+            return []
         chosen, found = select_sites(model, self.sites)
         if others := [name for name in found if name not in chosen]:
             swap_attention(model, sdpa, sites=others)
@@ -54,30 +62,59 @@ class Attention:
 
 
 def load_attention(name: str, address: str | None, options: Mapping[str, Any]) -> Attention:
-    """The built-in backend `name`, or the user's at `address`. `options` are the other `attention` keys."""
-    backend = BUILT_IN[name] if address is None else locate(address, "attention.fn")
+    """The built-in backend `name`, or the user's at `address`. Either may be a stack, such as `rope+gated`.
+
+    `options` are the other `attention` keys. No code that `name` points to is ever run.
+    """
+    members = split_stack(address or name)
+    backends = [_member(member, is_own=bool(address), is_alone=len(members) == 1) for member in members]
     options = dict(options)
-    sites, variant, right = (options.pop(key, None) for key in ("sites", "variant", "reference"))
+    sites, variant, right = (options.pop(key, None) for key in RESERVED)
     if not isinstance(variant, bool | None):
         raise AttentionError(f"attention.variant={variant} is not valid: it is true or false.")
     if name in SOFTMAX:  # so that one sweep can hold these and a variant
         variant = right = None
-    if name == "flex":
-        modifiers = options.keys() & {"score_mod", "mask_mod"}
+    if "flex" in members:
+        modifiers = options.keys() & MODIFIERS
         options |= {key: locate(str(options[key]), f"attention.{key}") for key in modifiers}
     if right is not None:
         right = locate(str(right), "attention.reference")
-        right = _bound(right, {key: value for key, value in options.items() if key in _option_names(right)})
-    backend = _bound(backend, options)
+        right = _bound(right, _named_by(right, options))
+    backend = _stacked(members, backends, options) if len(members) > 1 else _bound(backends[0], options)
     if not is_class(backend):
         Adapter(backend)  # raises now, not mid-run, if the signature cannot work
-    return Attention(backend, sites if isinstance(sites, list | None) else [sites], bool(variant), right)
+    sites = sites if isinstance(sites, list | None) else [sites]
+    return Attention(backend, sites, bool(variant), right, is_stock=name == "stock")
 
 
-def _option_names(backend: Backend) -> set[str]:
+def _member(member: str, *, is_own: bool, is_alone: bool) -> Backend:
+    if is_own and (is_alone or is_address(member)):
+        return locate(member, "attention.fn")
+    if member not in BUILT_IN:
+        raise AttentionError(wrong_member([member]) or f"{member} is no built-in backend.")
+    return BUILT_IN[member]
+
+
+def _stacked(members: list[str], backends: list[Backend], options: dict[str, Any]) -> Backend:
+    """Each backend inside the one before it, and with those of the options that it names."""
+    for member, backend, wrapped in zip(members, backends, members[1:], strict=False):
+        if not can_wrap(backend):
+            how = "" if member in BUILT_IN else ", or make it a class with def __init__(self, site, inner)"
+            raise AttentionError(f"{member} cannot wrap {wrapped}: it takes no `inner`. Put it last{how}.")
+    shares = [_named_by(backend, options) for backend in backends]
+    if strays := sorted(options.keys() - {key for share in shares for key in share}):
+        raise AttentionError(
+            f"No member of {'+'.join(members)} takes attention.{strays[0]}. Remove that key, or name it in "
+            "the signature of the function or of the class's __init__."
+        )
+    inside_out = reversed(list(map(_bound, backends, shares)))
+    return functools.reduce(lambda inner, outer: functools.partial(outer, inner=inner), inside_out)
+
+
+def _named_by(backend: Backend, options: dict[str, Any]) -> dict[str, Any]:
     with suppress(ValueError):  # a builtin has no signature
-        return set(signature_of(backend).parameters)
-    return set()
+        return {key: value for key, value in options.items() if key in signature_of(backend).parameters}
+    return {}
 
 
 def _bound(backend: Backend, options: dict[str, Any]) -> Backend:

@@ -24,6 +24,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vitmask.backend_names import split_stack, wrong_member
 from vitmask.cli import _compat
 from vitmask.cli.config_source import FileConfigSource
 from vitmask.cli.earlier_runs import literal, with_attention_of_weights
@@ -31,9 +32,10 @@ from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.errors import ConfigError, VitmaskError
 from vitmask.runs.commands import key_of, quoted
 from vitmask.runs.directory import RunDirectory
+from vitmask.settings import backend_title
 from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, map_strings, unknown_key
 from vitmask.sweeps.jobs import job_name
-from vitmask.targets import importable_address, locate, place_of, short_name
+from vitmask.targets import importable_address, locate, place_of
 
 Task = Callable[[DictConfig], object]
 _PLUGINS = {"submitit": "hydra-submitit-launcher", "optuna": "hydra-optuna-sweeper"}
@@ -113,7 +115,7 @@ class HydraApp:
         listed = self.config.hydra.sweeper.get("params") or {}
         keys = {*map(key_of, listed), *(key_of(str(override.input_line)) for override in self.line.swept)}
         backends = self.line.values_of("attention") or str(listed.get("attention")).split(",")
-        names = [short_name(str(backend)) for backend in backends]
+        names = [backend_title({"fn": backend}) for backend in backends]
         return keys | ({"attention.fn"} if len(set(names)) < len(names) else set())  # one name in two files
 
 
@@ -231,6 +233,8 @@ def _no_such_choice(config_path: str, choices: list[str]) -> str:
     group, _, choice = config_path.rpartition("/")
     if group.startswith("hydra/") and (plugin := _PLUGINS.get(choice.partition("_")[0])):
         return f"{group}={choice} needs a plugin: pip install {plugin}"
+    if group == "attention" and "+" in choice and (problem := wrong_member(split_stack(choice))):
+        return f"attention={choice}: {problem}"
     choices = choices or GROUPS.get(group, [])
     close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(choice, choices, n=1))
     other = " For any timm model, set model.name." if group == "model" else ""

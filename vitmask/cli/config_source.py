@@ -1,4 +1,4 @@
-"""Where Hydra finds a config: in a YAML file, or for `attention=path/file.py:NAME` in the choice itself."""
+"""Where Hydra finds a config: in a YAML file, or for an address or a stack in the choice itself."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
+from vitmask.backend_names import NAMES, split_stack
 from vitmask.cli._compat import SourcesRegistry, StockFileSource
 from vitmask.errors import ConfigError
 from vitmask.settings.keys import CONFIGS, DEFAULTS
@@ -47,9 +48,14 @@ class FileConfigSource(StockFileSource):
 def _attention_section(config_path: str) -> dict[str, Any] | None:
     """The config that a choice of `attention=` spells out itself. None if it names a file in the group."""
     group, _, choice = config_path.partition("/")
-    if group == "attention" and is_address(choice) and not choice.endswith(".yaml"):
-        return {"name": "custom", "fn": choice}
-    return None
+    if group != "attention" or choice.endswith(".yaml"):
+        return None
+    members, options = split_stack(choice), {}
+    if len(members) > 1 and members[-1] == "reference_upcast":  # the one choice that is not its own name
+        members[-1], options = "reference", {"upcast": True}
+    if any(map(is_address, members)):
+        return {"name": "custom", "fn": "+".join(members), **options}
+    return {"name": "+".join(members), **options} if len(members) > 1 and {*members} <= {*NAMES} else None
 
 
 def _is_global(config_path: str, config: DictConfig) -> bool:

@@ -54,6 +54,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]
         )
     # The first release wrote format 1 without these keys.
     about: dict[str, Any] = {"attention": None, **checkpoint["vitmask"]}
+    about.setdefault("progress", [checkpoint["step"], max(checkpoint["step"], 1)])
     about["preprocessing"] = {"size": None, "prepared": False, **about["preprocessing"]}
     return {"callbacks": None, "stop_requested": False, **checkpoint, "vitmask": about}
 

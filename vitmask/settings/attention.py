@@ -1,17 +1,21 @@
-"""The `attention` section: which backend runs, and what it is called."""
+"""The `attention` section: which backend runs, and what it is called.
 
+A stack such as `rope+gated` is several backends, its members, of which each wraps the next. One of built-ins
+is spelled out in `name`. One with code of the user's is in `fn`, so that `name` never runs any.
+"""
+
+import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self
 
 from pydantic import model_validator
 
+from vitmask.backend_names import MODIFIERS, RESERVED, VARIANTS, split_stack, wrong_member
+from vitmask.backend_names import SOFTMAX_BACKENDS as SOFTMAX_BACKENDS
 from vitmask.settings.validation import VARIANT_ARGUMENTS, OpenSection, require_within
-from vitmask.targets import absolute_address, short_name
+from vitmask.targets import absolute_address, is_address, short_name
 
-Softmax = Literal["sdpa", "reference", "masked_safe", "control"]
-Variant = Literal["differential", "gated", "sinks", "relative_bias", "window", "sigmoid", "softcap", "linear"]
-SOFTMAX_BACKENDS, VARIANTS = get_args(Softmax), get_args(Variant)
-_MODIFIERS = ("score_mod", "mask_mod")
+_ON_BY_DEFAULT = ("halve_heads",)
 
 
 class AttentionSettings(OpenSection):
@@ -19,7 +23,7 @@ class AttentionSettings(OpenSection):
 
     section = "attention"
 
-    name: Literal[Softmax, Variant, "flex", "custom"]
+    name: str
     fn: str | None
     label: str | None
 
@@ -28,30 +32,60 @@ class AttentionSettings(OpenSection):
     def _files_work_from_anywhere(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        return {**values, **{key: absolute_address(text) for key, text in addresses_in(values).items()}}
+        absolute = {
+            key: "+".join(map(absolute_address, split_stack(text) if key == "fn" else [text]))
+            for key, text in addresses_in(values).items()
+        }
+        return {**values, **absolute}
 
     @model_validator(mode="after")
-    def _function_goes_with_custom(self) -> Self:
+    def _members_exist(self) -> Self:
+        if any(map(is_address, split_stack(self.name))):
+            raise ValueError(
+                f"attention.name={self.name} is not valid: it takes only built-in backends. Choose your own "
+                f"with attention={self.name}, or in a YAML file with `name: custom` and `fn: {self.name}`"
+            )
         if self.name == "custom" and not self.fn:
             raise ValueError("attention=custom needs attention.fn=pkg.module.name or path/file.py:name")
         if self.name != "custom" and self.fn:
             raise ValueError(f"attention.fn would be ignored by attention={self.name}; add attention=custom")
+        if (len(self.members) > 1 or not self.fn) and (problem := wrong_member(self.members)):
+            raise ValueError(f"attention.{'fn' if self.fn else 'name'}={self.fn or self.name}: {problem}")
         return self
 
     @model_validator(mode="after")
-    def _a_variants_arguments_are_within_limits(self) -> Self:
-        if self.name in VARIANTS:
+    def _options_fit(self) -> Self:
+        options = [key for key in self.arguments if key not in RESERVED]
+        if self.name == "stock" and options:
+            raise ValueError(
+                f"attention=stock leaves the model as it is, so attention.{options[0]} would be ignored. "
+                "Leave it out, or choose a backend that takes it"
+            )
+        if "inner" in options and (len(self.members) > 1 or not self.fn):
+            raise ValueError(
+                "attention.inner is no option. Write what is wrapped after a +, as in gated+sdpa"
+            )
+        if set(self.members) & set(VARIANTS):
             require_within(self.section, self.arguments, VARIANT_ARGUMENTS)
         return self
+
+    @property
+    def members(self) -> list[str]:
+        return split_stack(self.fn or self.name)
 
     @property
     def title(self) -> str:
         return backend_title(self.plain())
 
 
+def members_of(attention: Mapping[str, Any]) -> list[str]:
+    """A section's backends, from the outside in: names of built-ins, and addresses of the user's code."""
+    return split_stack(str(attention.get("fn") or attention.get("name", "sdpa")))
+
+
 def own_code(attention: Mapping[str, Any]) -> dict[str, str]:
-    """The addresses of the user's code that a backend runs, by key."""
-    keys = ("fn", *(_MODIFIERS if attention.get("name") == "flex" else ()))
+    """The keys that name code of the user's that a backend runs, with their values. `fn` may be a stack."""
+    keys = ("fn", *(MODIFIERS if "flex" in (attention.get("name"), *members_of(attention)) else ()))
     return {key: str(attention[key]) for key in keys if attention.get(key)}
 
 
@@ -70,7 +104,7 @@ def title_options(attention: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in options.items()
-        if value is not None and (is_custom or value is not False)
+        if value is not None and (is_custom or value is not False or key in _ON_BY_DEFAULT)
     }
 
 
@@ -79,5 +113,7 @@ def backend_title(attention: Mapping[str, Any]) -> str:
     options = [
         key if value is True else f"{key}={value}" for key, value in sorted(title_options(attention).items())
     ]
-    name = short_name(str(attention["fn"])) if attention.get("fn") else attention.get("name", "sdpa")
-    return str(attention.get("label") or "+".join([name, *options]))
+    members = members_of(attention)
+    # A stack keeps its files' names, since `Mine+gated` is the title of Mine with attention.gated=true.
+    names = map(os.path.basename if len(members) > 1 else short_name, members)
+    return str(attention.get("label") or "+".join([*names, *options]))

@@ -40,6 +40,10 @@ def _absolute_if_local(weights: str) -> str:
     return _absolute(weights) if os.path.exists(_absolute(weights)) else weights
 
 
+def _as_patterns(value: Any) -> Any:
+    return [value] if isinstance(value, str) else None if value == [] else value
+
+
 def _require_plausible_policy(policy: str) -> str:
     for option, most in {"n": 100, "p": 1, "m": 100, "mmax": 100}.items():
         if any(float(number) > most for number in re.findall(rf"-{option}(\d+\.?\d*)", policy)):
@@ -71,6 +75,7 @@ class ModelSettings(OpenSection):
     init: Literal["timm", "big_vision"]
     norm_eps: PositiveShare | None
     grad_checkpointing: bool
+    freeze: Annotated[list[str] | None, BeforeValidator(_as_patterns)]
 
     @property
     def title(self) -> str:

@@ -49,7 +49,8 @@ class Checkpoints:
         self.saved_step = step = module.global_step
         if not self.recorder.writes:
             return
-        state = {"format": CHECKPOINT_FORMAT, "step": step, "global_step": step, "vitmask": self.about}
+        about = self.about | {"progress": [step, self.recorder.record["steps"]]}
+        state = {"format": CHECKPOINT_FORMAT, "step": step, "global_step": step, "vitmask": about}
         state |= {"state_dict": module.model.state_dict(), "optimizer": module.optimizer.state_dict()}
         state |= {"state_dict_ema": module.ema.module.state_dict()} if module.ema else {}
         state |= {"scaler": scaler.state_dict()} if scaler else {}

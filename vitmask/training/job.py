@@ -10,7 +10,7 @@ from vitmask.fingerprint import file_digest, fingerprint, is_installed
 from vitmask.runs.directory import Record
 from vitmask.settings import Settings
 from vitmask.settings.attention import own_code
-from vitmask.targets import Instantiate
+from vitmask.targets import Instantiate, is_address
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,13 @@ class Job:
     def code_fingerprints(self) -> Record:
         """The part of run.json by which a resume and a comparison recognise the user's own code."""
         chosen, model = self.settings.attention, self.settings.model.target
-        own, fn = own_code(chosen.plain()), chosen.fn
-        attention = "+".join(fingerprint(address, f"attention.{key}") for key, address in own.items())
+        own, members = own_code(chosen.plain()), chosen.members
+        parts = [("fn", member) for member in members] if own.pop("fn", None) else []
+        attention = "+".join(
+            fingerprint(part, f"attention.{key}") if is_address(part) else part
+            for key, part in (*parts, *own.items())
+        )
+        fn = chosen.fn if len(members) == 1 else None
         is_own_model = model and not is_installed(model, "model._target_")
         return {
             "attention": {"fingerprint": attention or None, "source": fn and file_digest(fn, "attention.fn")},

@@ -1,0 +1,2 @@
+# The model as it is, with nothing swapped. It also serves a model with no attention.
+name: stock
