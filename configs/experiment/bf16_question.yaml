@@ -1,7 +1,7 @@
 # @package _global_
 # Does the textbook formula change a bf16 run? A high learning rate grows the scores, as long training does.
 #   vitmask train experiment=bf16_question
-# docs/bf16.md has what it showed.
+# docs/precision.md has what it showed.
 optim:
   lr: 2e-2
 trainer:

@@ -1,7 +1,7 @@
 # @package _global_
 # Every built-in variant beside sdpa, on the bundled sample.
 #   vitmask train -m experiment=variants
-# docs/variants.md has what it showed.
+# docs/comparing.md has what it showed.
 hydra:
   mode: MULTIRUN
   sweeper:

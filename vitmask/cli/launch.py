@@ -15,6 +15,7 @@ from vitmask.distributed.devices import Hardware, find_hardware, require_even_sp
 from vitmask.distributed.processes import run_ranks
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
+from vitmask.distributed.spinning import spinning_only_on_idle_cores
 from vitmask.errors import Interrupted, RunError
 from vitmask.failures import FailedElsewhere
 from vitmask.runs.directory import RunDirectory
@@ -83,7 +84,11 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
         signals.requeue(signum, wait=True)
 
     try:
-        with ranks.watchdog.watching(signals, before_giving_up), ranks.joined():
+        with (
+            ranks.watchdog.watching(signals, before_giving_up),
+            ranks.joined(),
+            spinning_only_on_idle_cores(),
+        ):
             task(job, ranks, signals)
     except Interrupted as stop:
         if signals.is_deferring or signals.can_requeue:

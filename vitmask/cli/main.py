@@ -25,8 +25,6 @@ _HYDRA_COMMANDS: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
 @outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
-    # Spinning threads make a step three times as slow beside a busy core. OpenMP reads this as torch loads.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that attention.fn=module.name finds a file here, as with python -m
     forget_files()

@@ -32,7 +32,7 @@ class Deviation(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What one probe measured at one site. docs/probes.md lists the figures."""
+    """What one probe measured at one site. docs/precision.md lists the figures."""
 
     run: Run
     step: int
