@@ -111,7 +111,7 @@ def test_cpu_has_avx512_bf16_cpu_has_bf16_and_enable_amx():
 
 
 def test_no_other_file_uses_a_private_name():
-    public = {"_replace", "_fields", "_asdict"}  # a named tuple's
+    public = {"_replace", "_fields", "_asdict", "_make"}  # a named tuple's
     for file in (ROOT / "vitmask").rglob("*.py"):
         tree = ast.parse(file.read_text())
         defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
