@@ -2,11 +2,15 @@
 
 import functools
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.attention.harness import assert_all_close, assert_same_bits, exact, holey_mask, qkv, run
 from vitmask import Context, Site, masked_softmax
@@ -155,6 +159,38 @@ def test_the_operators_pass_opcheck(dtype, every_option):
     fields = [item.detach() if torch.is_tensor(item) else item for item in (*tensors, *options)]
     output, row_stats, _ = operators.forward(*fields)
     torch.library.opcheck(operators.backward_operator, (torch.randn_like(output), output, row_stats, *fields))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"enable_gqa": True}])
+def test_flops_are_those_of_sdpas_math_kernel(device, options):
+    query, key, value = (tensor.to(device).requires_grad_() for tensor in qkv(value_width=4))
+    if "enable_gqa" in options:
+        key, value = key[:, :1], value[:, :1]
+
+    def flops(attend):
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            output = attend(query, key, value, **options)
+            forward = counter.get_total_flops()
+            output.sum().backward()
+        return forward, counter.get_total_flops()
+
+    forward, both = flops(masked_safe)
+    assert (forward, both) == flops(F.scaled_dot_product_attention)
+    assert 0 < forward < both
+
+
+@pytest.mark.parametrize("counter_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_flop_counter_may_be_imported_before_or_after(counter_first):
+    program = f"""
+import sys, torch
+{"import torch.utils.flop_counter" * counter_first}
+from vitmask.attention import masked_safe
+assert ("torch.utils.flop_counter" in sys.modules) == {counter_first}
+from torch.utils.flop_counter import flop_registry
+assert torch.ops.vitmask.masked_safe_forward in flop_registry
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def built(name, tokens):

@@ -7,4 +7,6 @@ A call goes through these modules in order:
     operators   runs a pass, as one operator wherever torch traces or compiles
     dispatch    chooses the fastest kernel that takes the call and passes its self-test
     kernel      is the interface of the three kernels: `triton` for GPUs, `cpu` in C, and `portable` in torch
+
+`onnx` takes the place of the last three in an ONNX export, and `flops` counts the operators for torch.
 """

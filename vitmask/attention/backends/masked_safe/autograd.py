@@ -13,6 +13,7 @@ from vitmask.attention._compat import in_func_transform, in_functionalize
 from vitmask.attention.backends.masked_safe import operators
 from vitmask.attention.backends.masked_safe.dispatch import choose
 from vitmask.attention.backends.masked_safe.kernel import KernelCall
+from vitmask.attention.backends.masked_safe.onnx import attend_in_onnx
 from vitmask.errors import AttentionError
 
 
@@ -26,7 +27,9 @@ def attend(call: KernelCall) -> Tensor:
             )
         return Transformable.apply(*call)[0]
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return operators.forward_operator(*call)[0]
+        return (
+            attend_in_onnx(call) if torch.onnx.is_in_onnx_export() else operators.forward_operator(*call)[0]
+        )
     return _MaskedSafe.apply(*call)
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from vitmask.attention._compat import in_dispatch_mode, in_func_transform
 from vitmask.attention.backends.masked_safe.dispatch import choose, warn_of_slower_kernel
+from vitmask.attention.backends.masked_safe.flops import register_flop_formulas
 from vitmask.attention.backends.masked_safe.kernel import KernelCall, empty_result
+from vitmask.errors import AttentionError
 
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, "
@@ -77,6 +79,11 @@ def _zero_mask_gradient(call: KernelCall) -> Tensor:
 
 
 def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if torch.onnx.is_in_onnx_export():
+        raise AttentionError(
+            "A program that torch.export has made holds masked_safe as an operator, which ONNX lacks. Give "
+            "torch.onnx.export the model itself."
+        )
     call = KernelCall(*fields)
     row_stats = call.query.new_empty(*call.query.shape[:3], 2, dtype=torch.float32)
     return empty_result(call.query, call.value.shape[3]), row_stats, _empty_mask_copy(call)
@@ -154,3 +161,4 @@ backward_operator = _operator(
     _backward_shapes,
     _backward_vmap,
 )
+register_flop_formulas()
