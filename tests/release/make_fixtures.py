@@ -29,6 +29,7 @@ PLACEHOLDER = "/fixtures"  # stands for a release's folder in the files' paths
 TINY = ["logger=none", "model.depth=1", "model.embed_dim=8", "model.num_heads=2", "data.batch_size=12"]
 NOISY = ["augment=standard", "model.drop_path_rate=0.1", "optim.ema_decay=0.9", "optim.warmup_steps=5"]
 LONG = ["trainer.max_steps=60", "trainer.val_check_interval=25", "trainer.accumulate_grad_batches=2"]
+BRIEF = ["trainer.max_steps=4", "trainer.limit_val_batches=2"]
 SWEEP = ["-m", "seed=0,1", "trainer.max_steps=4", "hydra.sweep.dir=sweep"]
 CODE = {
     "my_attention.py": """\
@@ -145,6 +146,7 @@ RELEASES = {
             name, *NOISY, "attention=gated", "callbacks.counter._target_=my_callback.py:Counter"
         ),
         "watched": watched,
+        "differential": lambda name: train(name, "attention=differential", *BRIEF),
     },
 }
 

@@ -13,6 +13,7 @@ from tests.release.make_fixtures import FIXTURES, PLACEHOLDER, RELEASES, TINY, w
 from vitmask.cli.main import main
 from vitmask.comparison.report import as_json
 from vitmask.comparison.verdicts import compare
+from vitmask.models.checkpoint import read_checkpoint
 
 ON_CPU = "trainer.accelerator=cpu"
 each_release = pytest.mark.parametrize("release", RELEASES)
@@ -80,11 +81,12 @@ def test_runs_compare_as_they_did_and_reading_changes_no_file(files):
         slow("d6fe91a", "custom", "its command"),
     ],
 )
-def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, files):
+def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, files, capfd):
     before, logged, answers = record(run := files / name), rows(run), backends(run)
     faster = [ON_CPU, "trainer.val_check_interval=60", "trainer.accumulate_grad_batches=1"]
     assert main(["resume", name, *faster] if how == "resume" else command_of(run, *faster)) == 0
     assert [record(run)[key] for key in ("format", "status", "id")] == [2, "finished", before["id"]]
+    assert "no momentum" not in capfd.readouterr().err
     assert rows(run)[: len(logged)] == logged
     assert [row["step"] for row in rows(run, "train/loss")] == list(range(1, 61))
     assert {int(state["step"]) for state in checkpoint(run)["optimizer"]["state"].values()} == {60}
@@ -95,6 +97,46 @@ def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, fil
     ]
     if (release, name) == ("d6fe91a", "stopped"):
         assert [row["counted"] for row in rows(run, "counted")] == list(range(1, 61))
+        # Its gate took no weight decay then, so it takes none now, nor in a run that goes on from here.
+        onward = ["trainer.max_steps=61", "trainer.limit_val_batches=1", "callbacks=none", ON_CPU]
+        assert main(["train", f"from_run={name}", *onward, "hydra.run.dir=next"]) == 0
+        old, new = (checkpoint(folder)["optimizer"] for folder in (FIXTURES / release / name, files / "next"))
+        assert [group["params"] for group in new["param_groups"]] == [
+            group["params"] for group in old["param_groups"]
+        ]
+        assert {int(state["step"]) for state in new["state"].values()} == {61}
+
+
+@pytest.mark.parametrize("release", ["d6fe91a"])
+def test_differential_keeps_the_heads_that_it_had_and_is_not_todays(files, capfd):
+    old, brief = "differential+halve_heads=False", [ON_CPU, "trainer.limit_val_batches=2"]
+    shutil.copy((run := files / "differential") / "checkpoints" / "last.ckpt", "alone.ckpt")
+    assert read_checkpoint(files / "alone.ckpt")["vitmask"]["progress"] == [4, 4]
+    scoring = ["model.weights=alone.ckpt", "data.batch_size=12", "logger=none", *brief]
+    assert main(["eval", *scoring, "hydra.run.dir=scored"]) == 0
+    assert record(files / "scored")["backend"] == old
+    assert record(files / "scored")["result"] == pytest.approx(record(run)["result"], rel=1e-6)
+
+    assert main(command_of(run, ON_CPU)) == 1
+    assert "attention.halve_heads was False" in capfd.readouterr().err
+    assert main(command_of(run, ON_CPU, "hydra.run.dir=new")) == 0
+    assert backends(run, files / "new").keys() == {old, "differential"}
+
+    (run / "run.json").write_text(json.dumps(record(run) | {"status": "interrupted"}))
+    assert main(["resume", "differential", ON_CPU]) == 0
+    assert (record(run)["backend"], record(run)["command"][-1]) == (old, "attention.halve_heads=false")
+    assert record(run)["result"] == pytest.approx(record(files / "scored")["result"], rel=1e-6)
+
+
+@pytest.mark.parametrize("release", ["d6fe91a"])
+def test_a_run_whose_model_took_freeze_never_resumes_as_another(files, capfd):
+    stored = record(run := files / "custom")
+    for model in (stored["model"], stored["config"]["model"]):
+        model["freeze"] = True
+    (run / "run.json").write_text(json.dumps(stored))
+    assert backends(run)
+    assert main(["resume", "custom"]) == 1
+    assert "Rename the argument to own_freeze" in capfd.readouterr().err
 
 
 @each_release

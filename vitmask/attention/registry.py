@@ -1,7 +1,7 @@
 """The backends by name, and loading one, or a stack of them, with its options."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -61,13 +61,28 @@ class Attention:
         return chosen
 
 
-def load_attention(name: str, address: str | None, options: Mapping[str, Any]) -> Attention:
+def load_attention(
+    name: str, address: str | None, options: Mapping[str, Any], own: Sequence[Backend] | None = None
+) -> Attention:
     """The built-in backend `name`, or the user's at `address`. Either may be a stack, such as `rope+gated`.
 
-    `options` are the other `attention` keys. No code that `name` points to is ever run.
+    Args:
+        name: It never runs code of the user's.
+        address: The key `attention.fn`.
+        options: The other `attention` keys.
+        own: What stands for the addresses in `address`, in their order. Those are then not imported.
     """
     members = split_stack(address or name)
-    backends = [_member(member, is_own=bool(address), is_alone=len(members) == 1) for member in members]
+    addresses = [member for member in members if address and (len(members) == 1 or is_address(member))]
+    if own is None:
+        own = [locate(member, "attention.fn") for member in addresses]
+    elif len(own) != len(addresses):
+        raise AttentionError(
+            f"{address or name} has {len(addresses)} member(s) of your own, and {len(own)} were given. Give "
+            "one for each, in that order."
+        )
+    given = iter(own)
+    backends = [next(given) if member in addresses else _built_in(member) for member in members]
     options = dict(options)
     sites, variant, right = (options.pop(key, None) for key in RESERVED)
     if not isinstance(variant, bool | None):
@@ -87,12 +102,10 @@ def load_attention(name: str, address: str | None, options: Mapping[str, Any]) -
     return Attention(backend, sites, bool(variant), right, is_stock=name == "stock")
 
 
-def _member(member: str, *, is_own: bool, is_alone: bool) -> Backend:
-    if is_own and (is_alone or is_address(member)):
-        return locate(member, "attention.fn")
-    if member not in BUILT_IN:
-        raise AttentionError(wrong_member([member]) or f"{member} is no built-in backend.")
-    return BUILT_IN[member]
+def _built_in(name: str) -> Backend:
+    if name not in BUILT_IN:
+        raise AttentionError(wrong_member([name]) or f"{name} is no built-in backend.")
+    return BUILT_IN[name]
 
 
 def _stacked(members: list[str], backends: list[Backend], options: dict[str, Any]) -> Backend:

@@ -10,10 +10,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from vitmask.attention.sites import BACKEND
 from vitmask.errors import WeightsError
+from vitmask.runs.upgrade import upgrade_attention, upgrade_model
 from vitmask.terminal import some_of
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 _NOT_THE_FILES_FAULT = (errno.EACCES, errno.EIO, errno.ENOMEM, errno.ESTALE)
 
 
@@ -52,11 +54,21 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]
             f"{file} has checkpoint format {checkpoint['format']}, and this vitmask reads up to "
             f"{CHECKPOINT_FORMAT}. Upgrade vitmask."
         )
+    if checkpoint["format"] == CHECKPOINT_FORMAT:
+        return checkpoint
     # The first release wrote format 1 without these keys.
     about: dict[str, Any] = {"attention": None, **checkpoint["vitmask"]}
-    about.setdefault("progress", [checkpoint["step"], max(checkpoint["step"], 1)])
     about["preprocessing"] = {"size": None, "prepared": False, **about["preprocessing"]}
-    return {"callbacks": None, "stop_requested": False, **checkpoint, "vitmask": about}
+    checkpoint = {"callbacks": None, "stop_requested": False, **checkpoint, "vitmask": about}
+
+    about["attention"] = about["attention"] and upgrade_attention(about["attention"])
+    about["design"] = upgrade_model(about["design"])
+    about["progress"] = [checkpoint["step"], max(checkpoint["step"], 1)]  # the run's length was not stored
+    # A backend's layer with "gate" in its name took no weight decay. torch keeps a group's keys from now on.
+    gates = [key for key in checkpoint["state_dict"] if "gate" in key.partition(f"{BACKEND}.")[2]]
+    if gates and "optimizer" in checkpoint:
+        checkpoint["optimizer"]["param_groups"][0]["undecayed"] = gates
+    return checkpoint | {"format": CHECKPOINT_FORMAT}
 
 
 def trained_attention(file: Path) -> dict[str, Any] | None:

@@ -76,9 +76,9 @@ def require_resumable(run: RunDirectory) -> None:
         )
     for key in record["attention"]["renamed_options"]:
         raise RunError(
-            f"{run.path} cannot be resumed: its function took attention.{key} as an argument, and vitmask "
-            f"now keeps that key for itself. Rename the argument to own_{key}, and go on in a new run with "
-            f"`vitmask train from_run={run.path}`."
+            f"{run.path} cannot be resumed: its function took {key} as an argument, and vitmask now keeps "
+            f"that key for itself. Rename the argument to own_{key.partition('.')[2]}, and go on in a new "
+            f"run with `vitmask train from_run={run.path}`."
         )
 
 

@@ -9,7 +9,9 @@ from copy import deepcopy
 from typing import Any
 
 from vitmask.runs.logs import Row
+from vitmask.settings.attention import backend_title
 from vitmask.settings.keys import DEFAULTS
+from vitmask.targets import short_name
 
 FORMAT = 2
 
@@ -44,6 +46,20 @@ def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[s
     return filled
 
 
+def upgrade_attention(section: dict[str, Any]) -> dict[str, Any]:
+    """An `attention` section of format 1, of a run or of a checkpoint. `differential` kept every head."""
+    fn = section.get("fn") or ""
+    is_ours = section.get("name") == "differential" or (
+        fn.startswith("vitmask.") and short_name(fn) == "Differential"
+    )
+    return section | {"halve_heads": False} if is_ours else section
+
+
+def upgrade_model(section: dict[str, Any]) -> dict[str, Any]:
+    """Model settings of format 1, in which `freeze` was an argument of the user's own model."""
+    return {"own_freeze" if key == "freeze" else key: value for key, value in section.items()}
+
+
 def _record(record: dict[str, Any]) -> dict[str, Any]:
     config, attention = record["config"], record.setdefault("attention", {})
 
@@ -52,10 +68,17 @@ def _record(record: dict[str, Any]) -> dict[str, Any]:
     options = config["attention"]
     captured = [key for key in _RESERVED_OPTIONS if key in given and options.get(key) is not None]
     options |= {f"own_{key}": options.pop(key) for key in captured}
-    attention["renamed_options"] = captured
+    attention["renamed_options"] = [f"attention.{key}" for key in captured]
+    if not (is_watched := record.get("kind") == "watch"):
+        attention["renamed_options"] += ["model.freeze"] * (config.get("model", {}).get("freeze") is not None)
+        for holder in (config, record):
+            holder |= {"model": upgrade_model(holder["model"])} if "model" in holder else {}
+
+    if (upgraded := upgrade_attention(options)) != options:
+        config["attention"], record["backend"] = upgraded, backend_title(upgraded)
+        record.get("command", []).append("attention.halve_heads=false")
 
     # A key that a release lacked had the value that is its default. A watched loop has keys of its own.
-    is_watched = record.get("kind") == "watch"
     record["config"] = with_defaults(config, {"attention": DEFAULTS["attention"]} if is_watched else DEFAULTS)
 
     attention.setdefault("fingerprint", attention.get("source"))  # the first release hashed the whole file
@@ -70,7 +93,7 @@ def _record(record: dict[str, Any]) -> dict[str, Any]:
 def _site(site: dict[str, Any], dtype: str | None) -> dict[str, Any]:
     fault = site.get("fault")
     kind = fault and next((kind for words, kind in _FAULT_KINDS.items() if words in fault), "dropout")
-    site = site | {"fault": fault, "fault_kind": kind}
+    site = site | {"fault": fault, "fault_kind": kind, "scale": site.get("scale")}
     if "dtype" in site:
         return site
     # The first release took any excess error in float32 for another formula, and any other for rounding.

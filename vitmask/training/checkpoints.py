@@ -4,6 +4,7 @@ With the seed, a checkpoint holds all that a run needs to go on. Every file is w
 process dies.
 """
 
+import copy
 import io
 import itertools
 import math
@@ -16,6 +17,8 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
+from torch.optim import Optimizer
 
 from vitmask.atomic import atomic_write
 from vitmask.distributed.ranks import Ranks
@@ -28,6 +31,7 @@ from vitmask.runs.logs import Row
 from vitmask.settings import CheckpointSettings, Settings
 from vitmask.terminal import warn
 from vitmask.training.module import ViTClassifier
+from vitmask.training.optimizer import build_optimizer
 
 State = dict[str, Any]  # a checkpoint's content
 
@@ -161,17 +165,33 @@ class Start:
         fresh = {
             weight for name, weight in module.model.named_parameters() if name not in state["state_dict"]
         }
-        saved, groups = state["optimizer"]["param_groups"], module.optimizer.param_groups
-        sizes = [sum(weight not in fresh for weight in group["params"]) for group in groups]
-        if changed - _CAN_CHANGE_MIDWAY or sizes != [len(group["params"]) for group in saved]:
+        saved, optimizer = state["optimizer"]["param_groups"], module.optimizer
+
+        def fits(optimizer: Optimizer) -> bool:
+            sizes = [sum(weight not in fresh for weight in own["params"]) for own in optimizer.param_groups]
+            return sizes == [len(group["params"]) for group in saved]
+
+        if not fits(optimizer) and "undecayed" in saved[0]:
+            optimizer = build_optimizer(_sparing(module.model, saved[0]["undecayed"]), self.settings.optim)
+        trains_others = (
+            self.parent is not None and self.parent["model"]["freeze"] != self.settings.model.freeze
+        )
+        if changed - _CAN_CHANGE_MIDWAY or trains_others or not fits(optimizer):
             return False
-        unused_ids = itertools.count(-1, -1)
-        for old, new in zip(saved, groups, strict=True):
+        module.optimizer, unused_ids = optimizer, itertools.count(-1, -1)
+        for old, new in zip(saved, optimizer.param_groups, strict=True):
             ids = iter(old["params"])
             old["params"] = [next(unused_ids if weight in fresh else ids) for weight in new["params"]]
             old |= {key: new[key] for key in changed & new.keys()}  # a state brings its settings back too
         module.optimizer.load_state_dict(state["optimizer"])
         return True
+
+
+def _sparing(model: nn.Module, names: list[str]) -> nn.Module:
+    """A view of the model in which these parameters too take no weight decay."""
+    view, spared = copy.copy(model), {*getattr(model, "no_weight_decay", set)(), *names}
+    vars(view)["no_weight_decay"] = lambda: spared
+    return view
 
 
 def find_start(settings: Settings, run: RunDirectory, ranks: Ranks) -> Start:
@@ -228,8 +248,8 @@ def _latest_whole_checkpoint(run: RunDirectory) -> dict[str, Any]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as original, atomic_write(target) as copy:
-        shutil.copyfileobj(original, copy)
+    with source.open("rb") as original, atomic_write(target) as file:
+        shutil.copyfileobj(original, file)
 
 
 def callback_state(trainer: Any) -> torch.Tensor | None:
