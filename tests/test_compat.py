@@ -71,6 +71,18 @@ def test_call_with_side_effects():
     assert compiled(lambda x: attention.call_with_side_effects(noted, x))(x) == x.sin()
 
 
+def test_tensors_in_and_map_tensors():
+    nested = (torch.ones(1), {"a": [None, torch.ones(2)]})
+    assert [len(tensor) for tensor in attention.tensors_in(nested)] == [1, 2]
+    assert attention.map_tensors(len, nested) == (1, {"a": [None, 2]})
+
+
+def test_constant_when_compiled():
+    untraceable = attention.constant_when_compiled(lambda: len(Path("a/b").resolve().name))
+    torch.compiler.reset()
+    assert torch.compile(lambda x: x + untraceable(), backend="eager", fullgraph=True)(torch.ones(())) == 2
+
+
 def test_in_dispatch_mode():
     assert not attention.in_dispatch_mode()
     with FlopCounterMode(display=False):

@@ -54,6 +54,10 @@ def by_where(m, q, k, v):
     return torch.where(~PADDING, q @ k.mT * SCALE, -torch.inf).softmax(3).type_as(v) @ v
 
 
+def by_where_blocked(m, q, k, v):
+    return torch.where(PADDING, -1e9, q @ k.mT * SCALE).softmax(-1) @ v
+
+
 def three_axes(m, q, k, v):
     q, k, v = (each.reshape(-1, TOKENS, WIDTH) for each in (q * SCALE, k, v))
     scores = (
@@ -104,11 +108,17 @@ def less_its_maximum(m, q, k, v):
     return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
 
 
+def keeps_a_copy(m, q, k, v):
+    weights = (q @ k.mT * SCALE).softmax(-1)
+    m.weights = weights.detach()
+    return weights @ v
+
+
 WITHOUT_SCORES = [
     *(textbook, scaled_first, with_casts, windows, cosine, in_place, by_where, three_axes, with_baddbmm),
-    *(five_axes, with_einsum, one_key_head, values_first, keys_first),
+    *(five_axes, with_einsum, one_key_head, values_first, keys_first, by_where_blocked),
 ]
-FORMS = [*WITHOUT_SCORES, two_products, less_its_maximum]
+FORMS = [*WITHOUT_SCORES, two_products, less_its_maximum, keeps_a_copy]
 
 
 class Attention(nn.Module):
@@ -167,6 +177,11 @@ def test_the_backend_gets_the_dropout_and_the_plain_query():
     model(tokens())
     assert [dropout_p for _, _, dropout_p, _ in backend.calls] == [0.25, 0, 0]
     assert torch.equal(backend.calls[2][0], backend.calls[0][0])
+
+
+def test_a_needed_argument_is_never_dropped():
+    with pytest.raises(AttentionError, match="needs `attn_mask`"):
+        swap_attention(Attention(windows), lambda query, key, value: value)(tokens())
 
 
 class Products(TorchDispatchMode):
@@ -297,6 +312,36 @@ def test_other_products_in_a_site_are_left_as_they_are():
     swapped.form = lambda m, q, k, v: textbook(m, q, k, v) @ Twice.apply(k.mT @ v)
     with pytest.raises(AttentionError, match=r"autograd\.Function"):
         results(swapped)
+
+
+@torch.inference_mode()
+def test_a_product_has_the_values_of_its_own_time_and_leaves_the_site_as_a_tensor():
+    class Site(nn.Module):
+        def forward(self, x):
+            mixing = x.mT @ x
+            x[0] += 1
+            return F.scaled_dot_product_attention(x, x, x) @ mixing
+
+    output = swap_attention(Site(), sdpa)(tokens())
+    assert type(output) is torch.Tensor
+    assert torch.equal(output, Site()(tokens()))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit", "ignore:There is a perf")
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda model: torch.export.export(model, (tokens(),)).module(),
+        lambda model: torch.jit.trace(model, tokens()),
+        lambda model: lambda x: torch.vmap(model)(x[None])[0],
+    ],
+    ids=["export", "jit.trace", "vmap"],
+)
+def test_torchs_tools_keep_the_backend(transformed):
+    model = swap_attention(
+        Attention(windows), lambda query, key, value, attn_mask: 2 * sdpa(query, key, value, attn_mask)
+    )
+    torch.testing.assert_close(transformed(model)(tokens()), model(tokens()), atol=1e-4, rtol=1e-4)
 
 
 def swin():

@@ -19,6 +19,7 @@ HEADS, WIDTH, GRID, TOKENS = 3, 8, (4, 5), 21
 SITE = Site("attn", 2, 4, HEADS, WIDTH, HEADS * WIDTH, GRID)
 PADDING = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [16]]))[:, None, None]
 ALL = [getattr(variants, name) for name in variants.__all__]
+OF_EACH_KIND = (variants.RelativeBias, variants.Linear, variants.ValueResidual)
 
 
 @pytest.fixture(params=[None, PADDING], ids=["whole", "padded"])
@@ -222,7 +223,11 @@ def test_flex_passes_check_on_a_gpu():
 
 
 @pytest.mark.parametrize(
-    "variant", [*ALL, pytest.param(functools.partial(flex, score_mod=alibi), marks=pytest.mark.slow)]
+    "variant",
+    [
+        pytest.param(variant, marks=() if variant in OF_EACH_KIND else pytest.mark.slow)
+        for variant in (*ALL, functools.partial(flex, score_mod=alibi))
+    ],
 )
 def test_each_passes_check_and_keeps_its_precision(variant):
     report = check_attention(variant, device="cpu", site=Site("attn", 1, 4, 2, 16, 32))

@@ -115,6 +115,9 @@ class Adapter:
         reference: What defines the right result, in place of softmax attention.
     """
 
+    variant: bool
+    takes_context: bool
+
     def __init__(self, backend: Backend, *, variant: bool = False, reference: Backend | None = None) -> None:
         if not callable(backend):
             raise AttentionError(

@@ -92,7 +92,7 @@ OPTIONS = Call._fields[3:]
 
 def default_scale(query: Tensor) -> float:
     """1/sqrt(E). With a width of 0, every score is 0 whatever the scale."""
-    return (query.shape[-1] or 1) ** -0.5
+    return (int(query.shape[-1]) or 1) ** -0.5  # torch.jit.trace gives sizes as tensors
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -82,9 +82,8 @@ class Passes:
         entrance, output = _Entrance(running.shared), attend()
         self.is_stateful |= bool(running.shared or running.losses)
         if isinstance(output, Tensor) and output.grad_fn is not None:
-            output.grad_fn.metadata.setdefault("vitmask", []).append(
-                entrance
-            )  # it lives as long as the graph
+            node: Any = output.grad_fn
+            node.metadata.setdefault("vitmask", []).append(entrance)  # so it lives as long as the graph
             alive = [kept for kept in self._entrances[site] if kept() is not None]
             self._entrances[site] = [*alive, weakref.ref(entrance)]
         return output

@@ -87,7 +87,7 @@ class Route:
             output = forward(*args, **kwargs)
         if interceptor.handwritten.has_missed or (interceptor.latest is None and not self.holds_sites):
             raise self.refusal(interceptor.handwritten.obstacle())
-        return output
+        return interceptor.handwritten.finish(output)
 
     def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         own: Any = type(self.module)
@@ -142,7 +142,7 @@ class Route:
     def refusal(self, obstacle: str | None) -> AttentionError:
         """The error for a module whose attention cannot go to the backend, because of that operation."""
         cause = (
-            "ran without calling SDPA or taking a softmax of query times key"
+            "ran without calling SDPA, or weighing values by a softmax of query times key"
             if obstacle is None
             else f"is not plain softmax attention: between query times key and the values it has `{obstacle}`"
         )

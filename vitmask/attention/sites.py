@@ -51,6 +51,11 @@ def select_sites(model: nn.Module, wanted: Iterable[int | str] | None) -> tuple[
     return [name for name in found if name in chosen], found
 
 
+def calls_sdpa(module: nn.Module) -> bool:
+    """Whether a module's code can call SDPA, as opposed to attention that is only written out by hand."""
+    return bool(_names_reached_from_forward(module).keys() & _LEADS_TO_SDPA)
+
+
 def describe_site(module: nn.Module, name: str, all_sites: list[str], grid: Grid | None) -> Site:
     """A module's `Site`, from the attributes that timm, torch, Hugging Face and most other attention have."""
     linears = [

@@ -14,23 +14,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention._compat import in_func_transform
+from vitmask.attention._compat import in_func_transform, map_tensors
 from vitmask.attention.call import Call
 from vitmask.attention.handwritten.arithmetic import Arithmetic
 from vitmask.attention.handwritten.deferred import METADATA, Deferred, computed, function_name
 from vitmask.attention.handwritten.products import PRODUCTS, Operand, Product, as_product
 from vitmask.attention.handwritten.scores import OPERATIONS, Scores
+from vitmask.errors import AttentionError
 
-_STATISTICS = ("amax", "amin", "max", "min", "mean", "std", "logsumexp")  # they leave the scores as they are
+# These only look at the scores. They need them computed, and the chain goes on.
+_READING = ("amax", "amin", "max", "min", "mean", "std", "logsumexp", "detach")
 _REARRANGING = ("view", "transpose", "permute", "mT", "contiguous")
 _SCALED_KEPT = _OBSTACLES_KEPT = 8  # so that the work on each function does not grow with the model
 
 
 class _Chain:
-    """The tensors that one product has led to, and what the last of them holds."""
+    """The tensors that one product has led to, what the last of them holds, and what they are made from."""
 
-    def __init__(self, scores: Scores, tensor: Tensor) -> None:
-        self.scores, self.tensors = scores, [tensor]
+    def __init__(self, scores: Scores, tensor: Tensor, inputs: list[Tensor]) -> None:
+        self.scores, self.tensors, self.inputs = scores, [tensor], inputs
+
+    def reads(self, tensor: Any) -> bool:
+        """Whether a change to this tensor's memory would reach what is still to be computed."""
+        if not isinstance(self.tensors[-1], Deferred) or type(tensor) not in (Tensor, nn.Parameter):
+            return any(own is tensor for own in self.inputs)
+        memory = tensor.untyped_storage().data_ptr()
+        return any(computed(own).untyped_storage().data_ptr() == memory for own in self.inputs)
 
 
 class _Obstacle:
@@ -39,9 +48,8 @@ class _Obstacle:
     def __init__(self, operation: str, scores: Scores) -> None:
         self.operation, self.shape = operation, scores.shape[-2:]
         self.has_softmax = scores.softmax_axis is not None  # before it, or since
-        self.rearranged: Tensor | None = (
-            None  # a permutation is seldom to blame, and what takes its result is
-        )
+        # A permutation is seldom to blame, and what takes its result is.
+        self.rearranged: Tensor | None = None
 
     def takes(self, args: tuple[Any, ...]) -> bool:
         return self.rearranged is not None and len(args) > 0 and args[0] is self.rearranged
@@ -87,6 +95,15 @@ class Handwritten:
                 return obstacle.operation
         return None
 
+    def finish(self, output: Any) -> Any:
+        """A site's output, with real tensors for those products that were no attention."""
+        unused = [chain.tensors[-1] for chain in self._chains if chain.scores.softmax_axis is None]
+        if not any(isinstance(tensor, Deferred) for tensor in unused):
+            return output
+        return map_tensors(
+            lambda tensor: computed(tensor) if any(tensor is t for t in unused) else tensor, output
+        )
+
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, arguments = function_name(func), [*args, *kwargs.values()]
         if name in METADATA:
@@ -95,13 +112,19 @@ class Handwritten:
             self._break_chains(name, arguments)
             return func(*args, **kwargs)
         if name in PRODUCTS and (product := as_product(name, args, kwargs)) is not None:
-            return self._multiply(product, func, args, kwargs)
+            try:
+                return self._multiply(product, func, args, kwargs)
+            except TypeError as error:  # which `@` would swallow, and blame on its operands
+                said = str(error) if isinstance(error, AttentionError) else f"TypeError: {error}"
+                raise AttentionError(said) from error
         operation, in_place = _operation(name), _is_in_place(name) or kwargs.get("inplace") is True
-        if in_place:
+        if in_place and args:
             self._scaled = [scaled._replace(source=None) for scaled in self._scaled]
-        if self._chains and operation and (chain := self._extended(operation, args, kwargs)) is not None:
+            self._break_chains(name, [chain.tensors[-1] for chain in self._chains if chain.reads(args[0])])
+        chain = self._extended(operation, args, kwargs, in_place) if self._chains and operation else None
+        if chain is not None:
             return self._next_tensor(chain, func, args, kwargs, in_place=in_place)
-        broken = [] if name in _STATISTICS else self._break_chains(name, arguments)
+        broken = [] if name in _READING else self._break_chains(name, arguments)
         result = func(*args, **kwargs)
         for obstacle in self._obstacles:
             if operation == "softmax" and tuple(result.shape[-2:]) == obstacle.shape:
@@ -134,7 +157,10 @@ class Handwritten:
         (first, one), (second, other) = self._without_scale(product.left), self._without_scale(product.right)
         if (scores := Scores.of(product._replace(left=first, right=second), one * other)) is None:
             return func(*args, **kwargs)
-        self._chains.append(_Chain(scores, _result(scores, func, args, kwargs)))
+        inputs = [
+            each for each in (left, right, first.tensor, second.tensor, product.term) if each is not None
+        ]
+        self._chains.append(_Chain(scores, _result(scores, func, args, kwargs), inputs))
         return self._chains[-1].tensors[0]
 
     def _complete(
@@ -145,17 +171,22 @@ class Handwritten:
             weights.refusal = self.refusal
         return as_result(self.attend(call, arithmetic))
 
-    def _extended(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Chain | None:
+    def _extended(
+        self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+    ) -> _Chain | None:
         """The chain that has noted this operation on its last tensor, if one has."""
-        place = 1 if operation == "where" and len(args) == 3 and args[0].dtype == torch.bool else 0
-        if operation in ("add", "mul") and len(args) == 2 and self._chain_ending_in(args[0]) is None:
-            place = 1
+        place = 0
+        if operation == "where" and len(args) == 3 and args[0].dtype == torch.bool:
+            place, operation = (1, "where") if isinstance(args[1], Tensor) else (2, "masked_fill")
+        elif operation in ("add", "mul") and len(args) == 2 and self._chain_ending_in(args[0]) is None:
+            place = 0 if in_place else 1  # `bias += scores` overwrites the bias, which cannot wait
         if len(args) <= place or (chain := self._chain_ending_in(args[place])) is None:
             return None
         others = [*args[:place], *args[place + 1 :]]
         if operation != "to":  # which reads only a dtype
             self._break_chains(operation, [*others, *kwargs.values()])
             others = [computed(other) if isinstance(other, Tensor) else other for other in others]
+            chain.inputs += [other for other in others if isinstance(other, Tensor)]
         is_open = any(other is chain for other in self._chains)
         return chain if is_open and chain.scores.apply(operation, others, kwargs) else None
 
@@ -163,16 +194,12 @@ class Handwritten:
         self, chain: _Chain, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_place: bool
     ) -> Tensor:
         last = chain.tensors[-1]
-        if in_place and args[0] is not last:  # as in `bias += scores`, whose result must be real
-            chain.tensors.append(func(*args, **kwargs))
-        elif in_place:
-            return (
-                last.change_in_place(func, args, kwargs)
-                if isinstance(last, Deferred)
-                else func(*args, **kwargs)
-            )
-        else:
+        if not in_place:
             chain.tensors.append(_result(chain.scores, func, args, kwargs))
+        elif isinstance(last, Deferred):
+            last.change_in_place(func, args, kwargs)
+        else:
+            func(*args, **kwargs)
         return chain.tensors[-1]
 
     def _chain_ending_in(self, tensor: Any) -> _Chain | None:
@@ -231,11 +258,7 @@ def _is_in_place(name: str) -> bool:
 
 def _result(scores: Scores, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     device = scores.rows.device
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or in_func_transform()
-        or device.type == "meta"
-    ):
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform()
+    if is_traced or device.type == "meta":
         return func(*args, **kwargs)
     return Deferred.of(func, args, kwargs, scores.shape, scores.dtype, device)

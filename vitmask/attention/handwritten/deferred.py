@@ -56,13 +56,12 @@ class Deferred(Tensor):
         deferred.recipe = _Recipe(func, args, kwargs, grad, autocast)
         return deferred
 
-    def change_in_place(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred":
+    def change_in_place(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Defer a call that overwrites this tensor, its first argument."""
         before = Deferred.of(func, args, kwargs, self.shape, self.dtype, self.device)
         recipe: Any = before.recipe
         vars(before).update(vars(self))
         self.recipe = recipe._replace(args=(before, *args[1:]))
-        return self
 
     def compute(self) -> Tensor:
         if self.refusal is not None:

@@ -27,7 +27,7 @@ class Rope(nn.Module):
         if theta is not None and theta <= 0:
             raise ValueError(f"theta must be positive, not {theta}")
         self.inner, self.theta = inner, theta or (10.0 if mixed else 100.0)
-        self.frequencies = None
+        self.frequencies: Tensor | None = None
         if mixed:  # the axial ones, in a random direction for each head
             axial, angle = _axial(site.head_dim, self.theta), 2 * math.pi * torch.rand(site.heads, 1, 1)
             turned = torch.stack([axial[1], -axial[0]])
