@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vitmask.attention import Context, Site, extra_loss, masked_softmax, set_progress, swap_attention
+    from vitmask.models.trained import load_model
     from vitmask.numerics.checks.suite import check_attention
     from vitmask.numerics.diff.compare import diff_models
     from vitmask.numerics.gradients import gradient_report
@@ -17,6 +18,7 @@ __all__ = [
     "diff_models",
     "extra_loss",
     "gradient_report",
+    "load_model",
     "masked_softmax",
     "set_progress",
     "swap_attention",
@@ -30,6 +32,7 @@ _HOMES = {
     "diff_models": "vitmask.numerics.diff.compare",
     "extra_loss": "vitmask.attention",
     "gradient_report": "vitmask.numerics.gradients",
+    "load_model": "vitmask.models.trained",
     "masked_softmax": "vitmask.attention",
     "set_progress": "vitmask.attention",
     "swap_attention": "vitmask.attention",

@@ -8,9 +8,11 @@ import timm
 import torch
 
 from tests import datasets
-from tests.commands import checkpoint, custom, own, train
+from tests.commands import checkpoint, custom, train
+from vitmask import load_model
 from vitmask.cli.main import main
 
+IMAGES = torch.randn(2, 3, 28, 28)
 IN_PLAIN_TIMM = """
 import json, sys
 sys.modules["vitmask"] = None
@@ -57,9 +59,8 @@ def test_plain_timm_predicts_what_vitmask_does(tmp_path):
     [
         ["input=native"],
         ["model.name=deit_tiny_distilled_patch16_224", "model.img_size=32", "model.act_layer=gelu_tanh"],
-        custom("tests/numerics/faulty.py", "attention"),
     ],
-    ids=["native", "deit", "a function that is softmax attention"],
+    ids=["native", "deit"],
 )
 def test_the_averaged_weights_of_the_best_checkpoint(overrides, tmp_path):
     run = train(tmp_path / "run", *overrides, "optim.ema_decay=0.5", "model.depth=1")
@@ -68,17 +69,48 @@ def test_the_averaged_weights_of_the_best_checkpoint(overrides, tmp_path):
     torch.testing.assert_close(model.state_dict(), checkpoint(run)["state_dict_ema"], rtol=0, atol=0)
 
 
+def test_a_function_that_is_softmax_attention_is_not_needed_again(tmp_path):
+    run = train(tmp_path / "run", *custom("tests/numerics/faulty.py", "attention"), "model.depth=1")
+    folder = tmp_path / "export"
+    assert main(["export", str(run), str(folder)]) == 0
+    torch.testing.assert_close(
+        timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(IMAGES), load_model(folder)(IMAGES)
+    )
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
+        (["attention=softcap"], "not softcap"),  # whose logits are as good as softmax's so early in training
+        (["attention.is_causal=true"], "not sdpa+is_causal"),
         (["model.pre_logits=true"], "model.pre_logits"),
-        (["model.norm_eps=1e-12"], "model.norm_eps"),
-        ([*own("model", "Net"), "model.depth=null"], "your own"),
-        ([*custom("tests/numerics/faulty.py", "attention"), "attention.fault=no_scale"], "softmax attention"),
+        slow(["model.norm_eps=1e-12"], "model.norm_eps"),
+        slow(["attention=window", "attention.size=3"], "not window"),
+        slow(["attention=rope", "input=native", "input.max_patches=20"], "not rope"),
+        slow(["attention=differential", "attention.sites=[-1]"], "not differential"),
+        slow([*custom("tests/numerics/faulty.py", "attention"), "attention.fault=no_scale"], "no_scale"),
     ],
 )
-def test_what_timm_cannot_express_is_refused(overrides, reason, tmp_path, capfd):
-    run = train(tmp_path / "run", *overrides)
+def test_what_no_library_can_build_loads_in_none(overrides, reason, tmp_path, capfd):
+    run = train(tmp_path / "run", *overrides, "model.depth=1", "trainer.max_steps=1")
+    folder = tmp_path / "export"
+    assert main(["export", str(run), str(folder)]) == 0
+    assert reason in capfd.readouterr().out.partition("timm and transformers cannot load it")[2]
+    assert sorted(file.name for file in folder.iterdir()) == ["vitmask.json", "vitmask.safetensors"]
+    with pytest.raises(FileNotFoundError):
+        timm.create_model(f"local-dir:{folder}", pretrained=True)
+
+
+def test_nothing_is_overwritten_and_a_failed_export_leaves_nothing(tmp_path, capfd):
+    run = train(tmp_path / "run", "model.depth=1", "trainer.max_steps=1")
+    assert main(["export", str(run), str(run)]) == 1
+    assert "is not empty" in capfd.readouterr().err
+    (saved := checkpoint(run))["state_dict"]["head.bias"][0] = torch.nan
+    torch.save(saved, run / "checkpoints" / "last.ckpt")
     assert main(["export", str(run), str(tmp_path / "export")]) == 1
-    assert reason in capfd.readouterr().err
+    assert "was not kept" in capfd.readouterr().err
     assert list(tmp_path.iterdir()) == [run]

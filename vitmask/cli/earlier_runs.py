@@ -1,10 +1,12 @@
 """What a new job takes over from an earlier run: its config, or the attention that its weights learned with.
 
 A run may have been downloaded, so code that it names is never run until the user has named it too.
+Only a run that still lies where it was trained is spared some of that.
 """
 
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,9 @@ from hydra.core.config_store import ConfigStore
 from vitmask.cli.overrides import GROUPS, CommandLine
 from vitmask.distributed.cluster import find_launcher
 from vitmask.errors import ConfigError, WeightsError
-from vitmask.runs.commands import key_of, written
+from vitmask.runs.commands import key_of, quoted, written
 from vitmask.runs.directory import RunDirectory
+from vitmask.runs.exports import export_record
 from vitmask.settings.attention import addresses_in, backend_title, own_code
 from vitmask.settings.keys import CONFIGS, map_strings, targets_in
 
@@ -25,6 +28,13 @@ _OUTPUT = "\0"  # stands for the new directory while text is escaped
 # Typing the first key means it, although the stored second one would override it.
 _OVERRIDDEN_BY = {"trainer.max_epochs": "max_steps", "optim.warmup_epochs": "warmup_steps"}
 _KEYS_THAT_CHOOSE = {"attention", "attention.name", "attention.fn", "attention.kernel"}  # the last is sdpa's
+_ONLY_FOR_TRAINING = ("callbacks", "logger", "checkpoint", "augment")
+_DECIDE_SCORES = (
+    "precision",
+    "tf32",
+    "limit_val_batches",
+    "accumulate_grad_batches",
+)  # of the trainer's keys
 _NOT_FOLLOWED = ("label", "reference", "kernel")  # a name, code, and a pin for another machine
 
 
@@ -34,7 +44,12 @@ def literal(config: Any) -> Any:
 
 
 def register_stored(
-    run: RunDirectory, line: CommandLine, *, resuming: bool = False, without: Iterable[str] = ()
+    run: RunDirectory,
+    line: CommandLine,
+    *,
+    resuming: bool = False,
+    scoring: bool = False,
+    without: Iterable[str] = (),
 ) -> str:
     """Give Hydra the run's config, for the overrides to change as they would train.yaml. Returns its name.
 
@@ -42,6 +57,7 @@ def register_stored(
 
     Args:
         resuming: The run goes on in its own directory. Otherwise this is a new job, in a new one.
+        scoring: The job only uses the run's weights, with what that takes of its config.
         without: Sections that the job has no use for.
     """
     config = literal(run.config_for(run.path.absolute() if resuming else _OUTPUT))
@@ -55,9 +71,13 @@ def register_stored(
         config[typed.partition(".")[0]][_OVERRIDDEN_BY[typed]] = None
     if not resuming and logger["group"] == run.path.absolute().parent.name:  # the old sweep's
         logger["group"] = None
+    if scoring:
+        _keep_for_scoring(config, line)
     for group in (*GROUPS.keys() & line.keys, *without):
         config.pop(group, None)
-    if not resuming:
+    if scoring and _lies_where_trained(run):
+        sys.path.append(run.read()["cwd"])  # where a target such as module.name was found
+    elif not resuming:
         _require_trust(run, config, line)
     if "logger" not in config or "logger._target_" in line.keys:
         config["logger"] = {
@@ -78,6 +98,49 @@ def register_stored(
     return _NAME
 
 
+def using_weights(source: str, arguments: list[str], without: Iterable[str] = ()) -> tuple[list[str], str]:
+    """The overrides and the config's name for a job that uses `source`, as `eval RUN_DIR` and `predict` do.
+
+    A run or its checkpoint brings the run's config. Other weights bring only what they record.
+    """
+    line, path = CommandLine(arguments), Path(source).expanduser()
+    if conflicts := {*line.keys, *line.flags} & {"model", "model.name", "model.weights", "--config-name"}:
+        raise ConfigError(
+            f"{source} gives the model and its weights, so {conflicts.pop()} would be ignored. Leave one out."
+        )
+    if _run_of(path).record_file.exists():
+        run, _ = RunDirectory.with_checkpoint(path)
+        name = register_stored(run, line, scoring=True, without=without)
+        return [f"model.weights={quoted(literal(str(path)))}", *arguments], name
+    stored = (export_record(path) or {}).get("input") or {}
+    given = {f"input.{key}={written(value)}" for key, value in stored.items() if "input" not in line.keys}
+    return [f"model.weights={quoted(literal(source))}", *sorted(given), *arguments], "train"
+
+
+def _keep_for_scoring(config: dict[str, Any], line: CommandLine) -> None:
+    """Drop what only training needs, and what held only for the machine that trained."""
+    for section in _ONLY_FOR_TRAINING:
+        del config[section]
+    trainer = config["trainer"]
+    kept = [*_DECIDE_SCORES, *(["accelerator"] if trainer["accelerator"] == "cpu" else [])]
+    config["trainer"] = {key: trainer[key] for key in kept if trainer[key] != 0}
+    config["from_run"] = None
+    config["model"] |= {"use_ema": False, "new_head": False}
+    if line.keys & {"data.image_size", "model.img_size"}:  # either one means both
+        config["model"].pop("img_size", None)
+        config["data"]["image_size"] = None
+
+
+def _run_of(weights: Path) -> RunDirectory:
+    """The run that a directory is, or that a checkpoint lies in. It may not exist."""
+    is_in_run = weights.is_file() and weights.absolute().parent.name == "checkpoints"
+    return RunDirectory(weights.absolute().parents[1] if is_in_run else weights)
+
+
+def _lies_where_trained(run: RunDirectory) -> bool:
+    return run.read()["directory"] == str(run.path.absolute())
+
+
 def with_attention_of_weights(config: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """The config with the backend that `model.weights` was trained with, unless the user has chosen one."""
     attention, weights = config.get("attention", {}), config.get("model", {}).get("weights")
@@ -95,8 +158,9 @@ def with_attention_of_weights(config: dict[str, Any], overrides: Iterable[str]) 
 
 def _attention_of(weights: Path) -> dict[str, Any] | None:
     """The `attention` section that trained the weights: from their run's record, or else from the file."""
-    is_in_run = weights.is_file() and weights.absolute().parent.name == "checkpoints"
-    run = RunDirectory(weights.absolute().parents[1] if is_in_run else weights)
+    run = _run_of(weights)
+    if exported := export_record(weights):
+        return exported["attention"]
     if run.record_file.exists() and (record := run.read())["kind"] != "eval":
         return record["config"]["attention"]
     file = weights if weights.is_file() else run.checkpoint
@@ -131,7 +195,7 @@ def _require_trust(run: RunDirectory, config: dict[str, Any], line: CommandLine)
     attention = config.get("attention", {})
     if any(f"attention.{key}" not in line.keys for key in own_code(attention)):
         _require_built_in(attention, str(run.path))
-    if run.read()["directory"] == str(run.path.absolute()):
+    if _lies_where_trained(run):
         return
     offered = {
         target

@@ -17,7 +17,7 @@ from vitmask.terminal import outliving_the_reader, report
 # These parse their own arguments, which are Hydra's, and have help texts of their own.
 _HYDRA_COMMANDS: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
     "train": (train.train, "train a model; with -m, run a sweep and compare its backends"),
-    "eval": (train.evaluate, "score weights on the validation split"),
+    "eval": (train.evaluate, "score a run, or other weights, on the validation split"),
     "check": (tools.check, "test one attention backend against float64"),
 }
 
@@ -70,10 +70,19 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as trainer.devices=4")
     resume.add_argument("--config-dir", metavar="DIR", help="where a logger= or callbacks= of your own is")
 
-    export = command(tools.export, "write a run's weights as a folder that plain timm loads")
+    export = command(tools.export, "write a run's weights as a folder for load_model, timm or transformers")
     export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
     export.add_argument("target", type=Path, metavar="DST")
     export.add_argument("--ema", action="store_true", help="export the averaged weights")
+
+    predict = command(tools.predict, "print the likeliest classes of each image")
+    predict.add_argument("run_dir", metavar="RUN_DIR", help="or a checkpoint, an export or a Hub id")
+    predict.add_argument(
+        "overrides", nargs="+", metavar="IMAGE | KEY=VALUE", help="a key such as model.use_ema=true"
+    )
+    predict.add_argument(
+        "--top", type=_positive(int), default=5, metavar="N", help="classes to show (default: %(default)s)"
+    )
 
     compare = command(tools.compare, "give a verdict and a report from runs or sweeps")
     compare.add_argument("dirs", type=Path, nargs="+", metavar="DIR")

@@ -1,4 +1,4 @@
-"""The commands that train nothing: `vitmask check`, `compare`, `dashboard`, `export`, `maps` and `pack`."""
+"""The commands that start no run: `check`, `compare`, `dashboard`, `export`, `predict`, `maps` and `pack`."""
 
 import os
 import sys
@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from vitmask.cli.compose import compose, instantiate
-from vitmask.cli.earlier_runs import register_stored, with_attention_of_weights
+from vitmask.cli.earlier_runs import register_stored, using_weights, with_attention_of_weights
 from vitmask.cli.overrides import CommandLine
 from vitmask.distributed.cluster import RankAddress
-from vitmask.errors import ConfigError, DataError, WeightsError
+from vitmask.errors import ConfigError, DataError
 from vitmask.runs.commands import key_of
 from vitmask.runs.directory import RunDirectory
-from vitmask.settings import Settings, backend_title
-from vitmask.settings.attention import SOFTMAX_BACKENDS
+from vitmask.settings import Settings
 from vitmask.targets import import_and_freeze
 from vitmask.terminal import console, say, warn
 
@@ -55,6 +54,8 @@ def check(arguments: list[str]) -> int:
     config = with_attention_of_weights(config, arguments)
     # No data is read, so a recipe's data.root need not be given.
     settings = Settings.parse(config | {"data": {"image_size": config["data"]["image_size"]}})
+    if settings.attention.name == "stock":
+        raise ConfigError("attention=stock swaps nothing in, so there is no backend to check. Choose one.")
     in_model = any(key_of(argument).startswith(_KEYS_OF_A_MODEL) for argument in arguments)
     report = _check_backend(settings, variant, strict, in_model)
     table = Text(report.table(max(console.width, 100)))
@@ -140,42 +141,69 @@ def dashboard(project: str | None, entity: str | None, dry_run: bool) -> None:
 
 
 def export(run_dir: Path, target: Path, ema: bool) -> None:
-    run, checkpoint = RunDirectory.with_checkpoint(run_dir.expanduser())
-    _require_softmax_attention(run)
+    run, checkpoint = None, run_dir.expanduser()
+    if checkpoint.parent.name == "checkpoints" or not checkpoint.is_file():
+        run, checkpoint = RunDirectory.with_checkpoint(checkpoint)
 
     from vitmask.models.export import export
-    from vitmask.models.weights import read_weights
+    from vitmask.models.trained import read_trained
 
-    export(weights := read_weights(str(checkpoint), use_ema=ema), target := target.expanduser())
+    weights = read_trained(checkpoint, ema=ema)
+    of_run = (
+        {"input": run.read()["config"]["input"], "probed_as_softmax": _probed_as_softmax(run)} if run else {}
+    )
+    exported = export(weights, target := target.expanduser(), **of_run)
     if weights.preprocessing.get("prepared"):
-        warn("Your Dataset normalised the images by itself, so config.json cannot say how.")
-    say(f"Exported {checkpoint}. timm gives the same logits from it:")
-    say(f"  timm.create_model({f'local-dir:{target}'!r}, pretrained=True)")
+        warn("Your Dataset normalised the images by itself, so the export cannot say how.")
+    say(f"Exported {checkpoint} to {target}.")
+    if exported.has_run:
+        say("It gives the same logits from:")
+    else:
+        say("It has the same tensors and settings. Your own code was not run, so pass it in:")
+    say("\n".join(f"  {call}" for call in exported.calls))
+    if exported.no_library:
+        say(f"timm and transformers cannot load it: {exported.no_library}.")
 
 
-def _require_softmax_attention(run: RunDirectory) -> None:
-    """Refuse a backend that the probes have not shown to compute what timm's SDPA will."""
-    attention = run.read()["config"]["attention"]
-    if attention["name"] in SOFTMAX_BACKENDS:
-        return
+def _probed_as_softmax(run: RunDirectory) -> bool:
+    """Whether the probes have shown the run's backend to compute what SDPA does."""
     sites = [site for row in run.probes.read() for site in row["sites"].values()]
-    if not sites or any("judged_against" in s or (s.get("float32_budget_used") or 2) > 1 for s in sites):
-        raise WeightsError(
-            "timm cannot express this model: it would run softmax attention, and the probes do not show that "
-            f"{backend_title(attention)} computes the same. To use the weights, call vitmask.swap_attention "
-            "on the model and load the checkpoint's `state_dict`."
-        )
+    return bool(sites) and not any(
+        "judged_against" in s or (s.get("float32_budget_used") or 2) > 1 for s in sites
+    )
+
+
+def predict(run_dir: str, overrides: list[str], top: int) -> None:
+    images, overrides = _images_and_overrides(overrides)
+    if not images:
+        raise DataError("There is nothing to classify. Name one or more image files after RUN_DIR.")
+    overrides, config_name = using_weights(run_dir, overrides, without=["data"])
+    settings = Settings.parse(with_attention_of_weights(compose(overrides, config_name), overrides))
+
+    from vitmask.training.job import Job
+    from vitmask.training.predict import predict
+
+    job = Job("eval", settings, Path(), ["vitmask", *sys.argv[1:]], instantiate)
+    for image, guesses in zip(images, predict(job, images, top), strict=True):
+        say(_one_line(str(image)), "bold")
+        say("\n".join(f"  {share:6.1%}  {_one_line(name)}" for name, share in guesses))
+
+
+def _one_line(text: str) -> str:
+    """The text with escapes for line breaks, and for whatever else a terminal would act on."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _images_and_overrides(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    images = [Path(argument) for argument in arguments if "=" not in argument or os.path.isfile(argument)]
+    if missing := [image for image in images if not image.is_file()]:
+        raise DataError(f"There is no image {missing[0]}. Name image files, such as photos/*.jpg.")
+    return images, [argument for argument in arguments if Path(argument) not in images]
 
 
 def maps(run_dir: Path, overrides: list[str], out: Path | None, query: list[int] | None) -> None:
     run, checkpoint = RunDirectory.with_checkpoint(run_dir)
-    images = [Path(argument) for argument in overrides if "=" not in argument or os.path.isfile(argument)]
-    overrides = [argument for argument in overrides if Path(argument) not in images]
-    for image in images:
-        if not image.is_file():
-            raise DataError(
-                f"There is no image {image}. Name image files, or none for some of the run's own."
-            )
+    images, overrides = _images_and_overrides(overrides)
     unused = ["callbacks", "logger", "checkpoint", "trainer", "augment", *(["data"] if images else [])]
     line = CommandLine(overrides)
     config = compose(overrides, register_stored(run, line, without=unused))

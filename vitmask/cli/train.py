@@ -1,5 +1,6 @@
 """The commands that start jobs: `vitmask train`, `eval` and `resume`."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from vitmask.cli.compose import HydraApp, compose, job_config, job_directory, show
-from vitmask.cli.earlier_runs import register_stored
+from vitmask.cli.earlier_runs import register_stored, using_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.tools import present
 from vitmask.distributed.cluster import refuse_sweep_under_launcher
@@ -50,14 +51,18 @@ common keys:
 --cfg job prints every key with its value, and --hydra-help lists Hydra's own flags.
 The same command with the same hydra.run.dir or hydra.sweep.dir goes on from where it stopped."""
 _EVAL_HELP = """\
-usage: vitmask eval model.weights=WEIGHTS [KEY=VALUE ...]
+usage: vitmask eval RUN_DIR [KEY=VALUE ...]
+       vitmask eval model.weights=WEIGHTS [KEY=VALUE ...]
 
-Score weights on the validation split, and write predictions.csv. It takes the keys of `vitmask train`.
+Score weights on the validation split, and write predictions.csv and classes.csv. It takes the keys of
+`vitmask train`.
 
-  vitmask eval model.weights=outputs/RUN attention=masked_safe
+  vitmask eval outputs/RUN
+  vitmask eval outputs/RUN/checkpoints/best.ckpt attention=masked_safe
   vitmask eval data=imagenet data.root=PATH model.weights=google/vit-base-patch16-224
 
-WEIGHTS is a run directory, a checkpoint, a weights file, or a Hub id of timm or of a Hugging Face ViT.
+RUN_DIR, or one of its checkpoints, is scored on that run's own data, unless you choose other data.
+WEIGHTS is a run directory, a checkpoint, an export, a weights file, or a Hub id of timm or transformers.
 The architecture, the attention and the preprocessing follow the weights, unless you choose others."""
 _FLAGS_THAT_SHOW = {"--cfg", "--resolve", "--info", "--hydra-help", "--shell-completion"}
 _SWEEP_KEYS = {"sweep.parallel", "sweep.max_seeds"}
@@ -72,17 +77,21 @@ def train(arguments: list[str]) -> None:
     elif strays := line.keys & _SWEEP_KEYS:
         raise ConfigError(f"{strays.pop()} would do nothing for a single run. Add -m, or leave it out.")
     else:
-        app.run(partial(_single_job, "train", line))
+        app.run(partial(_single_job, "train", line, []))
 
 
 def evaluate(arguments: list[str]) -> None:
-    line = CommandLine(arguments)
+    first = next((argument for argument in arguments if argument not in ("-m", "--multirun")), "-")
+    is_source = os.path.exists(first) or not ("=" in first or first.startswith("-"))
+    line = CommandLine(arguments := [part for part in arguments if not (is_source and part == first)])
     if "from_run" in line.keys:
-        raise ConfigError(
-            "from_run is for `vitmask train`. To score a run, set model.weights to its directory."
-        )
-    if app := _app_to_run(line, _EVAL_HELP):
-        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line))
+        raise ConfigError("from_run is for `vitmask train`. To score a run, use `vitmask eval RUN_DIR`.")
+    config_name, source = None, [first] if is_source else []
+    if is_source:
+        overrides, config_name = using_weights(first, arguments)
+        line = CommandLine(overrides)
+    if app := _app_to_run(line, _EVAL_HELP, config_name):
+        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line, source))
 
 
 def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
@@ -101,16 +110,16 @@ def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
     _launch("train", settings, run_dir, record["command"])
 
 
-def _app_to_run(line: CommandLine, help_text: str) -> HydraApp | None:
+def _app_to_run(line: CommandLine, help_text: str, config_name: str | None = None) -> HydraApp | None:
     """The composed command. None if it only asked to be shown something, which is then done."""
     if line.options.help:
         say(help_text)
     elif line.options.experimental_rerun:
         raise ConfigError("A run keeps no pickled config to rerun. Use `vitmask resume RUN_DIR`.")
     elif line.flags.keys() & _FLAGS_THAT_SHOW:
-        show(line, _primary_config(line))
+        show(line, config_name or _primary_config(line))
     else:
-        return HydraApp(line, _primary_config(line))
+        return HydraApp(line, config_name or _primary_config(line))
     return None
 
 
@@ -128,16 +137,19 @@ def _primary_config(line: CommandLine) -> str:
     return register_stored(RunDirectory.with_checkpoint(Path(parents[0]).expanduser())[0], line)
 
 
-def _single_job(kind: Literal["train", "eval"], line: CommandLine, config: DictConfig) -> None:
-    """Hydra's task for a single run, and for each job of a sweep of evaluations."""
+def _single_job(
+    kind: Literal["train", "eval"], line: CommandLine, source: list[str], config: DictConfig
+) -> None:
+    """Hydra's task for a single run, or a job of a sweep of evaluations. `source` has any RUN_DIR."""
     path, settings = job_directory(), Settings.parse(job_config(config))
     if kind == "eval" and settings.model.weights is None:
         raise ConfigError(
-            "There is nothing to score. Set model.weights to a run directory, a file or a Hub id."
+            "There is nothing to score. Set model.weights to a file or a Hub id, or give a RUN_DIR first."
         )
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     typed = _job_arguments(line) if in_sweep else [*line.typed, *line.config_flags]
-    _launch(kind, settings, path, ["vitmask", kind, *typed], isolate=in_sweep)
+    typed = [part for part in typed if not (source and key_of(part) == "model.weights")]
+    _launch(kind, settings, path, ["vitmask", kind, *source, *typed], isolate=in_sweep)
 
 
 def _sweep(app: HydraApp) -> None:

@@ -42,6 +42,17 @@ def as_imagenet(names: Sequence[str]) -> list[str]:
     return list(names)
 
 
+def readable_names(head_classes: list[str] | None, outputs: int) -> list[str]:
+    """A name for each output of a classifier, with ImageNet's WordNet ids put into words."""
+    from timm.data import ImageNetInfo
+
+    if outputs == IMAGENET_OUTPUTS and (head_classes is None or are_indices(head_classes)):
+        head_classes = imagenet_classes()
+    words = ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    names = head_classes or list(map(str, range(outputs)))
+    return [f"{name} {words[name]}" if name in words else name for name in names]
+
+
 def head_indices(
     classes: list[str],
     outputs: int,

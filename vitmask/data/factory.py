@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from vitmask.data.dataset import Dataset, with_classes, with_train_fraction
+from vitmask.data.decoding import UnreadableImageError, decode
 from vitmask.data.files import open_files
 from vitmask.data.torch_datasets import from_torch_datasets
+from vitmask.errors import DataError
 from vitmask.settings import DataSettings
 from vitmask.targets import short_name
 
@@ -54,6 +56,34 @@ def open_sample(*, outlined: bool = False, need_train: bool = True) -> Dataset:
         )
     splits = train if need_train else None, val
     return Dataset("Fashion-MNIST sample", "bundled", _SAMPLE_CLASSES.split(","), *splits, in_memory=True)
+
+
+def open_images(files: list[Path], outputs: int, max_pixels: int) -> Dataset:
+    """Image files that have no labels, as a validation split that fits a classifier of that many outputs."""
+    classes, split = list(map(str, range(outputs))), _Unlabelled(files, max_pixels)
+    return Dataset("Your images", "files", classes, None, split, indexed_heads=[outputs])
+
+
+@dataclass(frozen=True)
+class _Unlabelled:
+    files: list[Path]
+    max_pixels: int
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.zeros(len(self.files), np.int64)
+
+    def name(self, index: int) -> str:
+        return self.files[index].name
+
+    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
+        try:
+            return decode(self.files[index].read_bytes(), self.max_pixels)
+        except (UnreadableImageError, OSError) as error:
+            raise DataError(f"Cannot read {self.files[index]}: {error}. Leave it out.") from None
+
+    def fingerprint(self) -> str:
+        return ""
 
 
 @dataclass(frozen=True)

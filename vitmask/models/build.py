@@ -1,6 +1,7 @@
-"""Build the model that the settings describe: one of timm's, or the user's own."""
+"""Build the model that the settings describe: one of timm's or transformers', or the user's own."""
 
 import difflib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from timm.models.naflexvit import NaFlexEmbeds, NaFlexVit
 from torch import Tensor, nn
 
 from vitmask.errors import ConfigError
-from vitmask.models import big_vision
+from vitmask.models import big_vision, hugging_face
 from vitmask.models._compat import EmbedsWithoutWaiting
 from vitmask.models.loading import choose_design
 from vitmask.models.native import example_input
@@ -37,7 +38,12 @@ _REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, LookupError, A
 
 
 def build_model(
-    settings: ModelSettings, outputs: int, *, native: bool = False, instantiate: Instantiate | None = None
+    settings: ModelSettings,
+    outputs: int,
+    *,
+    native: bool = False,
+    instantiate: Instantiate | None = None,
+    builder: Callable[..., nn.Module] | None = None,
 ) -> nn.Module:
     """A model that is freshly initialised from torch's global generator.
 
@@ -45,10 +51,12 @@ def build_model(
         outputs: The number of classes.
         native: Build it as a NaFlexVit, for images of their own shapes.
         instantiate: Builds a model that has a `_target_`.
+        builder: Stands in for that `_target_`, which is then not imported.
     """
     if settings.target:
-        assert instantiate is not None
-        model, settings = _own_model(settings, outputs, instantiate)
+        model, settings = _own_model(settings, outputs, instantiate, builder)
+    elif settings.name.startswith(hugging_face.PREFIX):
+        model = hugging_face.build(settings.name, settings.arguments, outputs)
     else:
         model = _timm_model(settings, outputs, native)
     if native and not isinstance(model, NaFlexVit):
@@ -93,6 +101,14 @@ def timm_arguments(settings: ModelSettings, native: bool) -> tuple[str, dict[str
     if name == MICRO:
         # Smaller patches when native, so that items of different outlines differ in length.
         name, arguments = _MICRO_BASE, _MICRO_ARGUMENTS | {"patch_size": 4 if native else 7} | arguments
+    stated = timm.get_pretrained_cfg(name.partition(".")[0])
+    if (
+        "img_size" in arguments
+        and stated
+        and not stated.fixed_input_size
+        and not _takes(name, "img_size", 224)
+    ):
+        del arguments["img_size"]  # a ResNet takes any size, and no argument for it
     return name, arguments | ({"use_naflex": True} if native else {})
 
 
@@ -107,16 +123,25 @@ def stated_input(model: nn.Module) -> dict[str, Any]:
 
 
 def _own_model(
-    settings: ModelSettings, outputs: int, instantiate: Instantiate
+    settings: ModelSettings,
+    outputs: int,
+    instantiate: Instantiate | None,
+    builder: Callable[..., nn.Module] | None,
 ) -> tuple[nn.Module, ModelSettings]:
     """The user's model, and the settings left to apply: those that its signature does not name."""
     assert settings.target is not None
-    named = parameters_of(settings.target, "model._target_")
+    named = (
+        inspect.signature(builder).parameters if builder else parameters_of(settings.target, "model._target_")
+    )
     taken = {
         key: value for key, value in settings.changed().items() if key in _ARCHITECTURE_KEYS and key in named
     }
-    config = {"_target_": settings.target, **settings.arguments, **taken}
-    model = instantiate(config, "model", num_classes=outputs)
+    arguments = settings.arguments | taken
+    if builder is not None:
+        model = builder(num_classes=outputs, **arguments)
+    else:
+        assert instantiate is not None
+        model = instantiate({"_target_": settings.target, **arguments}, "model", num_classes=outputs)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gave a {type(model).__name__}. Make it return a torch.nn.Module.")
     return model, ModelSettings.parse(
@@ -144,8 +169,8 @@ def _timm_model(settings: ModelSettings, outputs: int, native: bool) -> nn.Modul
             f"timm cannot build {settings.name} with {settings.arguments}: {error!r}. {remedy}"
         ) from error
     config = dict(model.pretrained_cfg)  # type: ignore[arg-type]
-    if "img_size" in arguments:
-        config["input_size"] = (3, *to_2tuple(arguments["img_size"]))
+    if size := arguments.get("img_size") or settings.arguments.get("img_size"):
+        config["input_size"] = (3, *to_2tuple(size))
     vars(model)["pretrained_cfg"] = config | ({"crop_pct": 1.0} if settings.name == MICRO else {})
     return model
 

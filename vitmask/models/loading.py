@@ -2,12 +2,13 @@
 
 import math
 import shlex
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torchvision
 from timm.layers import resample_abs_pos_embed
 from timm.models import VisionTransformer, naflexvit
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, im
 from vitmask.data.dataset import Dataset
 from vitmask.errors import ConfigError, DataError, WeightsError
 from vitmask.models.hugging_face import class_names
-from vitmask.models.weights import CLASSIFIER, Weights, unwrapped
+from vitmask.models.weights import Weights, unwrapped
 from vitmask.settings import ModelSettings, backend_title
 from vitmask.settings.keys import targets_in
 from vitmask.terminal import some_of, warn
@@ -53,13 +54,22 @@ def choose_design(
     if not (same_model or (model.follow_weights and stored)) or (model.target and "_target_" not in stored):
         return weights.required | chosen
     design = stored | chosen | {"name": stored["name"]}
-    if foreign := [key for key in targets_in(design) if key not in targets_in(chosen)]:
+    trusted = {*targets_in(chosen), *(["_target_"] if torchvision_builder(design.get("_target_")) else [])}
+    if foreign := [key for key in targets_in(design) if key not in trusted]:
         overrides = shlex.join(f"model.{key}={targets_in(design)[key]}" for key in foreign)
         raise WeightsError(
             f"{weights.source} is for a model of your own, and loading weights never runs code that they "
             f"name. If you trust it, add {overrides}"
         )
     return design
+
+
+def torchvision_builder(target: str | None) -> Callable[..., nn.Module] | None:
+    """The classifier of torchvision at that address, if it is one. Like a timm name, a file may choose it."""
+    package, _, name = (target or "").replace(":", ".").rpartition(".")
+    found = vars(torchvision.models).get(name) if package == "torchvision.models" else None
+    is_model = isinstance(found, type) and issubclass(found, nn.Module)
+    return found if is_model or name in torchvision.models.list_models(torchvision.models) else None
 
 
 @dataclass(frozen=True)
@@ -154,8 +164,8 @@ def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) 
     own, state = {name: tensors[key] for name, key in keys.items()}, dict(weights.state)
     notes = [f"without {some_of(weights.unused)}, which no classifier uses"] if weights.unused else []
     if new_head:
-        state = {key: tensor for key, tensor in state.items() if not CLASSIFIER.fullmatch(key)}
-        state |= {key: tensor for key, tensor in own.items() if CLASSIFIER.fullmatch(key)}
+        state = {key: tensor for key, tensor in state.items() if not weights.is_classifier(key)}
+        state |= {key: tensor for key, tensor in own.items() if weights.is_classifier(key)}
     if weights.is_native and not isinstance(model, naflexvit.NaFlexVit):
         raise WeightsError(f"{weights.source} was trained on images of their own shape. Add input=native.")
     if isinstance(model, naflexvit.NaFlexVit) and not weights.is_native:
@@ -208,7 +218,9 @@ def _require_fit(
         lines = [f"  they have {weights.heads} attention heads, and the model has {heads}"]
     if lines:
         remedy = (
-            "Leave out the model keys to follow them." if weights.design else "Set model.name to their model."
+            "Leave out the model keys to follow them, or set model.follow_weights=true."
+            if weights.design
+            else "Set model.name to their model."
         )
         raise WeightsError(
             "\n".join([f"The weights in {weights.source} do not fit the model:", *lines, remedy])

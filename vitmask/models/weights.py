@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,21 @@ import timm
 from torch import Tensor
 
 from vitmask.errors import WeightsError
-from vitmask.models import hugging_face
+from vitmask.models import hugging_face, hugging_face_vit
 from vitmask.models.checkpoint import read_checkpoint
+from vitmask.runs.exports import ABOUT, EXPORT_WEIGHTS, export_record
 from vitmask.terminal import warn
 
-CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
+_CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_SHARDS = "model.safetensors.index.json"
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin", _SHARDS)
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tar", ".npz")
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A state dict with timm's keys, and whatever its source says about the model that it belongs to."""
+    """A state dict, and whatever its source says about the model that it belongs to."""
 
     source: str
     state: dict[str, Tensor]
@@ -41,7 +43,21 @@ class Weights:
     @property
     def outputs(self) -> int | None:
         """The number of classes; None if there is no classifier."""
-        return _outputs_of(self.state) or (len(self.classes or ()) if "_target_" in self.design else None)
+        found = next((len(tensor) for key, tensor in self.state.items() if self.is_classifier(key)), None)
+        return found or len(self.classes or ()) or None
+
+    def is_classifier(self, key: str) -> bool:
+        """Whether a state key belongs to a layer that has one output for each class."""
+        return bool(_CLASSIFIER.fullmatch(key)) or key.rpartition(".")[0] in self._classifier_layers
+
+    @cached_property
+    def _classifier_layers(self) -> set[str]:
+        name = self.design.get("name", "")
+        if name.startswith(hugging_face.PREFIX):
+            return hugging_face.classifier_layers(self.design)
+        stated = None if "_target_" in self.design else timm.get_pretrained_cfg(name.partition(".")[0])
+        layers = stated.classifier if stated else None
+        return {layers} if isinstance(layers, str) else set(layers or ())
 
     @property
     def is_native(self) -> bool:
@@ -52,25 +68,32 @@ class Weights:
 def read_weights(source: str, *, use_ema: bool = False) -> Weights:
     """`source` is a file, a folder, a run directory, a Hub id or a timm name with its tag."""
     file, config, processor = _on_disk(Path(source)) if Path(source).exists() else _on_hub(source)
-    content = read_checkpoint(file)
+    content = _read_shards(file) if file.name == _SHARDS else read_checkpoint(file)
     if "vitmask" in content:
         return from_checkpoint(content, source, use_ema=use_ema)
     state = _state_in(content, source, use_ema)
-    if "model_type" in config or hugging_face.is_vit(state):
-        return _from_transformers(source, state, config, processor)
-    return _from_timm(source, state, config) if "architecture" in config else Weights(source, state)
+    if file.name == EXPORT_WEIGHTS:
+        weights = Weights(source, state)
+    elif config.get("model_type", "vit") != "vit":
+        weights = _from_transformers(source, content, config, file.parent if processor else None)
+    elif "model_type" in config or hugging_face_vit.is_vit(state):
+        weights = _from_transformers_vit(source, state, config, processor)
+    else:
+        weights = _from_timm(source, state, config) if "architecture" in config else Weights(source, state)
+    about = export_record(file)
+    return _described(source, weights.state, about) if about else weights
 
 
 def from_checkpoint(checkpoint: dict[str, Any], source: str, *, use_ema: bool = False) -> Weights:
     """The weights in a vitmask checkpoint that `read_checkpoint` has read."""
-    about = {
-        key: checkpoint["vitmask"][key]
-        for key in ("design", "preprocessing", "classes", "heads", "attention")
-    }
+    return _described(source, _state_in(checkpoint, source, use_ema), checkpoint["vitmask"])
+
+
+def _described(source: str, state: dict[str, Tensor], record: dict[str, Any]) -> Weights:
+    about = {key: record[key] for key in ABOUT}
+    about["progress"] = about["progress"] and tuple(about["progress"])
     required = {key: value for key, value in about["design"].items() if key in ("norm_eps", "act_layer")}
-    progress = checkpoint["vitmask"].get("progress")
-    about["progress"] = progress and tuple(progress)
-    return Weights(source, _state_in(checkpoint, source, use_ema), **about, required=required)
+    return Weights(source, state, **about, required=required)
 
 
 def unwrapped(keys: Iterable[str]) -> list[str]:
@@ -82,46 +105,66 @@ def unwrapped(keys: Iterable[str]) -> list[str]:
 
 
 def _from_transformers(
+    source: str, state: dict[str, Tensor], config: dict[str, Any], processor_folder: Path | None
+) -> Weights:
+    design, preprocessing = hugging_face.design(config, source), {}
+    if processor_folder:
+        preprocessing = hugging_face.preprocessing(hugging_face.processor_config(processor_folder))
+    design |= {"img_size": list(size)} if (size := preprocessing.get("size")) else {}
+    state, unused = hugging_face.converted(design, state, source)
+    weights = Weights(source, state, design, preprocessing, hugging_face=True, unused=unused)
+    return _with_classes(weights, config.get("id2label"))
+
+
+def _from_transformers_vit(
     source: str, state: dict[str, Tensor], config: dict[str, Any], processor: dict[str, Any]
 ) -> Weights:
-    design, required = hugging_face.design(config, source)
-    state, unused = hugging_face.to_timm(state)
-    return Weights(
+    design, required = hugging_face_vit.design(config)
+    state, unused = hugging_face_vit.to_timm(state)
+    weights = Weights(
         source,
         state,
         design,
         hugging_face.preprocessing(processor),
-        _class_names(config.get("id2label"), state, source),
         heads=config.get("num_attention_heads"),
         required=required,
         hugging_face=True,
         unused=unused,
     )
+    return _with_classes(weights, config.get("id2label"))
 
 
 def _from_timm(source: str, state: dict[str, Tensor], config: dict[str, Any]) -> Weights:
     stated = config.get("pretrained_cfg", config)
     design = {"name": config["architecture"], **config.get("model_args", {})}
+    usual, size = timm.get_pretrained_cfg(design["name"]), list(stated.get("input_size", ()))[1:]
+    if usual and size and size != list(usual.input_size[1:]):  # one architecture has weights of several sizes
+        design.setdefault("img_size", size)
     preprocessing = {
         key: stated[key] for key in ("mean", "std", "interpolation", "crop_pct") if key in stated
     }
     preprocessing["squash"] = stated.get("crop_mode") == "squash"
     names = config.get("label_names") or config.get("labels")  # the second is timm's earlier key
-    return Weights(source, state, design, preprocessing, _class_names(names, state, source))
+    return _with_classes(Weights(source, state, design, preprocessing), names)
 
 
-def _class_names(stated: Any, state: dict[str, Tensor], source: str) -> list[str] | None:
-    names, outputs = hugging_face.class_names(stated), _outputs_of(state)
+def _with_classes(weights: Weights, stated: Any) -> Weights:
+    names, outputs = hugging_face.class_names(stated), weights.outputs
     if names and outputs and len(names) != outputs:
         raise WeightsError(
-            f"The config.json of {source} names {len(names):,} classes, and its classifier has "
+            f"The config.json of {weights.source} names {len(names):,} classes, and its classifier has "
             f"{outputs:,} outputs. Correct the names, or remove them."
         )
-    return names if outputs else None
+    return replace(weights, classes=names if outputs else None)
 
 
-def _outputs_of(state: dict[str, Tensor]) -> int | None:
-    return next((len(tensor) for key, tensor in state.items() if CLASSIFIER.fullmatch(key)), None)
+def _shard_names(index: Path) -> list[str]:
+    return sorted({Path(name).name for name in _json(index).get("weight_map", {}).values()})
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    shards = (read_checkpoint(index.with_name(name)) for name in _shard_names(index))
+    return {key: tensor for shard in shards for key, tensor in shard.items()}
 
 
 def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, Tensor]:
@@ -139,7 +182,7 @@ def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, 
 
 
 def _on_disk(path: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
-    names = (*_HUB_FILES, "checkpoints/last.ckpt")
+    names = (*_HUB_FILES, EXPORT_WEIGHTS, "checkpoints/last.ckpt")
     file = next((path / name for name in names if (path / name).is_file()), path)
     if file.is_dir():
         raise WeightsError(f"{path} has none of {', '.join(names)}. Name the file.")
@@ -159,13 +202,16 @@ def _on_hub(source: str) -> tuple[Path, dict[str, Any], dict[str, Any]]:
     download = partial(_download, repository, revision or None)
     config, processor = _json(download("config.json")) or _config_in_timm(repository), {}
     if "model_type" in config:
-        hugging_face.design(config, source)  # refuses other architectures before the large download
+        if config["model_type"] != "vit":
+            hugging_face.design(config, source)  # refuses what cannot be built, before the large download
         processor = _json(download("preprocessor_config.json"))
     if (file := next(filter(None, map(download, _HUB_FILES)), None)) is None:
         raise WeightsError(
             f"{source} is not a local path, and neither the Hugging Face Hub nor its cache gave its "
-            f"{' or '.join(_HUB_FILES)}. Check the name and your connection, or give a local path."
+            f"{' or '.join(_HUB_FILES[:2])}. Check the name and your connection, or give a local path."
         )
+    for shard in _shard_names(file) if file.name == _SHARDS else ():
+        download(shard)
     if not (processor if "model_type" in config else config):
         warn(
             f"Found no {'preprocessor_' if config else ''}config.json for {source}, so the preprocessing is "

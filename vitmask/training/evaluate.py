@@ -1,8 +1,10 @@
-"""`vitmask eval`: score weights on the validation images, and write each image's prediction."""
+"""`vitmask eval`: score weights on the validation images, as a whole, by image and by class."""
 
 import csv
 import io
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -61,9 +63,12 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             raise recorder.diagnose("validation loss", 0, replays, ranks.gather)
         recorder.log([{"step": 0, **scores}])
         if ranks.is_main:
-            _write_predictions(run.predictions, dataset.val, sorted(row for rows in by_rank for row in rows))
+            predictions, by_class = sorted(row for rows in by_rank for row in rows), run.path / "classes.csv"
+            _write_predictions(run.predictions, dataset.val, predictions)
+            _write_classes(by_class, dataset.classes, setup.head.indices, predictions)
             say(f"Scored: {describe_scores(scores)}", "bold green")
             say(f"Predictions: {run.predictions}")
+            say(f"Each class's accuracy: {by_class}")
 
 
 @torch.no_grad()
@@ -86,12 +91,30 @@ def _predict(
 
 
 def _write_predictions(path: Path, split: Split, predictions: list[Prediction]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["file", "label", "prediction", "confidence"])
-    for index, label, prediction, confidence in predictions:
-        name = split.name(index)
-        # A spreadsheet would run a name that starts with = or the like. With ./ it is the same path.
-        writer.writerow([name if name[0].isalnum() else f"./{name}", label, prediction, f"{confidence:.6f}"])
+    rows = (
+        (_as_text(split.name(index), "./"), label, prediction, f"{confidence:.6f}")  # the same path
+        for index, label, prediction, confidence in predictions
+    )
+    _write_csv(path, ["file", "label", "prediction", "confidence"], rows)
+
+
+def _write_classes(path: Path, classes: list[str], labels: list[int], predictions: list[Prediction]) -> None:
+    """Top-1 in per cent for each class. It is left empty for one with no validation image."""
+    seen = Counter(label for _, label, _, _ in predictions)
+    hits = Counter(label for _, label, prediction, _ in predictions if label == prediction)
+    rows = (
+        (_as_text(name, "'"), n, seen[n], hits[n], f"{100 * hits[n] / seen[n]:.4f}" if seen[n] else "")
+        for name, n in zip(classes, labels, strict=True)
+    )
+    _write_csv(path, ["class", "label", "images", "correct", "accuracy"], rows)
+
+
+def _as_text(name: str, prefix: str) -> str:
+    """The name, with the prefix if a spreadsheet might run it, as it would one that starts with = or -."""
+    return name if name[:1].isalnum() else prefix + name
+
+
+def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
+    csv.writer(text := io.StringIO()).writerows([header, *rows])
     with atomic_write(path) as file:
         file.write(text.getvalue().encode(errors="surrogateescape"))
