@@ -1,5 +1,6 @@
 """Bug, precision or luck? The answer for each arm, and all the sentences that explain it."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Wording(NamedTuple):
 
 def answer_of(verdict: Verdict) -> str:
     """One word: non-finite, unknown, bug, precision, baseline, luck or variant."""
+    if verdict.is_baseline and _is_taken_as_it_is(verdict):
+        return "baseline"
     if (numerics := verdict.evidence.verdict) != "rounding":
         return "bug" if numerics == "different" else numerics
     return "baseline" if verdict.is_baseline else "luck" if verdict.evidence.is_softmax else "variant"
@@ -70,7 +73,9 @@ def wording_of(found: evidence.Evidence) -> Wording:
                 f"from the same weights and batch as {baseline.title}, its output is off by {_percent(gap)}"
             )
             remedy = "run diff_models on the two to find the module"
-            return Wording(f"Its SDPA calls are right, but {finding}.", finding, remedy)
+            return Wording(f"Its attention calls are right, but {finding}.", finding, remedy)
+        case evidence.OtherScale():
+            return _other_scale(found)
         case evidence.OtherFormula():
             return _other_formula(found, check)
         case evidence.BeyondBudget():
@@ -125,6 +130,12 @@ def explain_method(comparison: Comparison) -> str:
     ) + later * (comparison.look > 1)
 
 
+def _is_taken_as_it_is(verdict: Verdict) -> bool:
+    """Whether it is the trainer's `stock` on a model in which probes have nothing to judge."""
+    run = verdict.evidence.run
+    return verdict.evidence.verdict == "unknown" and run.has_nothing_to_probe and not run.is_watched
+
+
 def _summary(verdict: Verdict) -> tuple[str, str]:
     answer, (_, finding, remedy), effect = answer_of(verdict), wording_of(verdict.evidence), _effect(verdict)
     if answer == "non-finite":
@@ -136,14 +147,15 @@ def _summary(verdict: Verdict) -> tuple[str, str]:
     if answer in ("unknown", "bug", "precision"):
         return f"{finding}, and {effect}", remedy
     finished = [run for run in verdict.runs if run.finished]
+    sound = "the model as it is, with nothing to probe" if _is_taken_as_it_is(verdict) else "sound"
     if learned_nothing(verdict.pairs) if verdict.pairs else finished and at_chance(finished):
-        kind = {"variant": "meant to differ and sound", "luck": "the same computation"}.get(answer, "sound")
+        kind = {"variant": "meant to differ and sound", "luck": "the same computation"}.get(answer, sound)
         remedy = "train longer, or check the labels and the learning rate"
         if verdict.runs[0].is_watched and (verdict.mean("val/top1") or 0) <= 1:
             remedy = "if val/top1 was logged as a fraction, log it in percent"
         return f"it is {kind}, but nothing was learned, as {_score(verdict)}, which is chance", remedy
     if answer == "baseline":
-        return f"it is sound, and {effect}", "the others are compared with it"
+        return f"it is {sound}, and {effect}", "the others are compared with it"
     if answer == "variant":
         return f"it is meant to differ and is sound, and {effect}", _next_for_variant(verdict)
     return _luck(verdict, effect)
@@ -155,8 +167,8 @@ def _luck(verdict: Verdict, effect: str) -> tuple[str, str]:
     if baseline is None or verdict.top1 is None:
         return sound, "to see a gap, finish both it and the baseline on one seed"
     if not baseline.evidence.is_softmax:
-        other = {"bug": "has a bug", "precision": "loses precision", "baseline": "is a variant"}
-        why = other.get(answer_of(baseline), "is not known to be")
+        other = {"different": "has a bug", "precision": "loses precision", "rounding": "is a variant"}
+        why = other.get(baseline.evidence.verdict, "is not known to be")
         return f"{sound}, which {why}", "there is nothing to fix in this one"
     same = f"it is the same computation, and {effect}"
     if run.tuning != baseline.runs[0].tuning:
@@ -214,12 +226,23 @@ def _unprobed(found: evidence.Evidence) -> Wording:
         return Wording(explanation, "it crashed before any probe", "mend that")
     if error := record["probe_error"]:
         return Wording(f"Probing failed. {error}", "probing failed", "run.json says why, under probe_error")
-    if found.run.is_watched:
-        finding = "the probes saw no call of scaled_dot_product_attention, so a bug is not ruled out"
+    if found.run.is_watched or found.run.has_nothing_to_probe:
+        finding = "the probes found no plain softmax attention in it, so a bug is not ruled out"
         remedy = "compare it with a model that you trust, by diff_models"
         return Wording(f"{_capitalised(finding)}.", finding, remedy)
     explanation = "Its runs have no probes. Train with probes.enabled=true."
     return Wording(explanation, "no probe ran, so a bug is not ruled out", "train with probes.enabled=true")
+
+
+def _other_scale(found: evidence.OtherScale) -> Wording:
+    ratio, other = found.reading.figures["scale"] / found.other.figures["scale"], found.other.run.title
+    finding = (
+        f"its attention scale in {found.reading.layer or 'the model'} is {ratio:.3g} times that of {other}"
+    )
+    remedy = "divide the scores by the square root of the head width, once"
+    if not math.isclose(found.other.figures["scale"], 1):
+        remedy = f"scale the scores as {other} does"
+    return Wording(f"It computes a softmax rightly, but {finding}.", finding, remedy)
 
 
 def _other_formula(found: evidence.OtherFormula, check: str) -> Wording:

@@ -23,7 +23,7 @@ from vitmask.terminal import some_of
 Pair = tuple[Run, Run]  # an arm's run, and the baseline's with the same seed
 _Key = TypeVar("_Key", bound=Hashable)
 
-_USUAL_BASELINES = ("sdpa", "stock", "baseline", "masked_safe", "reference")
+_USUAL_BASELINES = ("stock", "sdpa", "baseline", "masked_safe", "reference")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from vitmask.comparison.arms import Group, Pair
 from vitmask.comparison.runs import Run
+from vitmask.runs.logs import Row
 from vitmask.settings.keys import flatten
 
 Mismatch = Literal["steps", "optimizer", "first weights", "first losses"]
@@ -19,6 +20,7 @@ _EARLY_STEPS = 5  # up to here, training has not amplified rounding
 # How far apart two right runs may start: in true float32, and in any coarser arithmetic.
 _OUTPUT_TOLERANCE = 2e-3, 0.1
 _LOSS_TOLERANCE = 1e-3, 2e-2
+_SCALE_TOLERANCE = 1e-2  # a scale may have been rounded to half precision
 
 
 class Deviation(NamedTuple):
@@ -79,7 +81,12 @@ class Evidence:
     @property
     def is_softmax(self) -> bool:
         """Whether the arm is softmax attention, within rounding."""
-        return self.verdict == "rounding" and self.place.judged_against == "softmax"
+        return self.verdict == "rounding" and self.has_softmax_formula
+
+    @property
+    def has_softmax_formula(self) -> bool:
+        """Whether the arm is softmax attention, however coarsely it rounds."""
+        return self.verdict in ("rounding", "precision") and self.place.judged_against == "softmax"
 
 
 class Unprobed(Evidence):
@@ -134,6 +141,14 @@ class Fault(Probed):
 
 
 @dataclass(frozen=True)
+class OtherScale(Probed):
+    """The call is computed rightly, but with another scale than that of the same site in another arm."""
+
+    verdict = "different"
+    other: Reading
+
+
+@dataclass(frozen=True)
 class Measured(Probed):
     """A finding that the size of an error decides."""
 
@@ -176,8 +191,15 @@ class Sound(Measured):
 
 
 def judge_numerics(group: Group) -> dict[str, Evidence]:
-    """Each arm's evidence: its own probes, and then its first output beside the baseline's."""
+    """Each arm's evidence: its own probes, and then its scale and first output beside the baseline's."""
     found = {backend: _from_probes(runs) for backend, runs in group.arms.items()}
+    right = [backend for backend in found if found[backend].has_softmax_formula]
+    for backend in right if group.baseline in right else []:
+        if scale := _other_scale(group.arms[backend], group.arms[group.baseline]):
+            if _is_same_scale(scale.reading.figures["scale"], 1):  # so the baseline is the odd one
+                found[group.baseline] = OtherScale(scale.other.run, scale.other, scale.reading)
+            else:
+                found[backend] = scale
     if group.baseline in found and found[group.baseline].is_softmax:
         for backend, runs in group.arms.items():
             if found[backend].is_softmax:
@@ -212,12 +234,7 @@ def _from_probes(runs: list[Run]) -> Evidence:
     """The worst that any layer showed, at any step of any seed."""
     if diverged := next((run for run in runs if run.diverged), None):
         return Diverged(diverged)
-    readings = [
-        Reading(run, row["step"], *site)
-        for run in runs
-        for row in run.probes
-        for site in row["sites"].items()
-    ]
+    readings = [reading for run in runs for row in run.probes for reading in _readings(run, row)]
     if not readings:
         return Unprobed(next((run for run in runs if run.failed), runs[0]))
     if broken := next((reading for reading in readings if not reading.figures["finite"]), None):
@@ -247,14 +264,51 @@ def _worst_first(readings: list[Reading], *, in_float32: bool = False) -> list[t
     return sorted(found, key=lambda item: -item[1].budget_used)
 
 
+def _other_scale(runs: list[Run], baseline: list[Run]) -> OtherScale | None:
+    """The first site whose scale differs. Sites are matched in order, since a copy may name them otherwise.
+
+    A model can fold its scale into the queries where no call shows it, so the scores must bear it out.
+    """
+    pairs = [(run, other) for run in runs for other in baseline if run.probes and other.probes]
+    run, other = max(pairs, key=lambda pair: pair[0].seed == pair[1].seed)
+    first, right = (_readings(each, each.probes[0]) for each in (run, other))
+    if len(first) != len(right) or _have_other_models(run, other):
+        return None
+    for ours, theirs in zip(first, right, strict=True):
+        scales, scores = (
+            [each.figures.get(key) for each in (ours, theirs)] for key in ("scale", "max_score")
+        )
+        if all((*scales, *scores)) and not _is_same_scale(*scales):
+            expected, seen = math.log(abs(scales[0] / scales[1])), math.log(scores[0] / scores[1])
+            if abs(seen - expected) < abs(seen):
+                return OtherScale(run, ours, theirs)
+    return None
+
+
+def _is_same_scale(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_SCALE_TOLERANCE)
+
+
+def _readings(run: Run, row: Row) -> list[Reading]:
+    return [Reading(run, row["step"], *site) for site in row["sites"].items()]
+
+
+def _have_other_models(run: Run, other: Run) -> bool:
+    """Whether `--best-of` has given each a model of its own."""
+    return run.tuning is not None and run.tuning != other.tuning and run.tuning.key.startswith("model.")
+
+
 def _other_output(runs: list[Run], baseline: list[Run]) -> OtherOutput | None:
     """Probes see only the attention calls. A model that differs around them shows in its first output."""
     for run, other in ((run, other) for run in runs for other in baseline if run.seed == other.seed):
         ours, right = run.record["start"], other.record["start"]
-        if not ours or not right or ours["fingerprint"] != right["fingerprint"]:
+        if (
+            not ours
+            or not right
+            or ours["fingerprint"] != right["fingerprint"]
+            or _have_other_models(run, other)
+        ):
             continue
-        if run.tuning != other.tuning and run.tuning and run.tuning.key.startswith("model."):
-            continue  # --best-of has given each a model of its own
         ours, right = ours["output"], right["output"]
         if ours and right and len(ours) == len(right) and None not in (*ours, *right):
             gap = math.dist(ours, right) / (math.hypot(*right) or math.inf)

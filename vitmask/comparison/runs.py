@@ -72,6 +72,11 @@ class Run:
         return self.record["kind"] == "watch"
 
     @property
+    def has_nothing_to_probe(self) -> bool:
+        """Whether its model has no attention, or none that is plain softmax attention."""
+        return self.record["attention"]["sites"] == []
+
+    @property
     def attention_dropout(self) -> set[float]:
         """The rates of attention dropout that its sites use. It is empty without any."""
         return {site["dropout_p"] for row in self.probes[:1] for site in row["sites"].values()} - {0}

@@ -187,6 +187,10 @@ def _notes(runs: list[Run]) -> list[str]:
     if early := [run for run in finished if run.probes and run.probes[-1]["step"] < run.last_step]:
         where = some_of(f"{run.path.name} at step {run.probes[-1]['step']:,}" for run in early)
         notes.append(f"The probes end early in {where}, so a later fault is not ruled out.")
+    if partly := [run for run in runs if run.probes and run.record["attention"]["unreached"]]:
+        sites = some_of(partly[0].record["attention"]["unreached"], limit=2)
+        names = some_of(dict.fromkeys(run.title for run in partly))
+        notes.append(f"In {names}, probes cannot reach {sites}, so a fault there is not ruled out.")
     # The trainer has these in its config, where they make groups.
     watched = [run.record for run in finished if run.is_watched]
     if keys := [key for key in ("precision", "steps") if len({record[key] for record in watched}) > 1]:

@@ -34,6 +34,10 @@ _REASONS_AND_REMEDIES: dict[Cause, tuple[str, str]] = {
         "{backend}() made it from finite inputs and scores up to {score:.3g}",
         "run {check} to find the cause",
     ),
+    "extra_loss": (
+        "The attention gave context.add_loss a `{name}` that is not finite, from finite activations",
+        "look in that loss for an overflow, or for a logarithm, root or division at zero",
+    ),
     "not_repeated": ("The images were finite when run again", "look {elsewhere}"),
     "untraced": ("It could not be traced ({error})", "look for it with {anomaly_detection}"),
 }

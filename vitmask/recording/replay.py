@@ -1,7 +1,7 @@
 """`Replay`: a training pass that can be run again, to probe it, trace its NaN, or note how a run began."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.sites import is_in_backend
+from vitmask.attention.sites import contains, is_in_backend, select_sites
+from vitmask.attention.swap import extra_losses
+from vitmask.errors import AttentionError
 from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.nan_trace import Origin, locate_non_finite
 from vitmask.numerics.precision import autocast_to, keeping_modes, reseed, without_side_effects, without_tf32
@@ -46,10 +48,12 @@ class Replay:
 
     def trace(self) -> Origin | None:
         """Where this pass first gives a NaN or an infinity, if it does."""
+        extra: dict[str, Tensor] = {}
 
         def loss() -> Any:
             with autocast_to(self._device, self.dtype):
                 value = self.loss(output := self._output())
+            extra.update(extra_losses(self.model))
             return sum(tensor.sum() for tensor in tensors_in(output)) if value is None else value
 
         with ExitStack() as stack, self._aside(in_eval=not self.repeats_dropout), torch.enable_grad():
@@ -58,6 +62,9 @@ class Replay:
             origin = locate_non_finite(self.model, loss)
         if origin and any(tensor.isnan().any() for tensor in tensors_in(self.inputs)):
             return origin._replace(cause="bad_batch")
+        if origin is None or origin.place == "loss":
+            spoilt = (Origin("extra_loss", {"name": name}) for name in extra if not extra[name].isfinite())
+            return next(spoilt, origin)
         return origin
 
     def first_pass(self) -> FirstPass:
@@ -99,6 +106,15 @@ class Replay:
             if in_eval:
                 self.model.eval()
             yield
+
+
+def unreached_sites(model: nn.Module, reached: Collection[str]) -> list[str]:
+    """The modules that look like attention, but made no call that probes could measure."""
+    try:
+        found, _ = select_sites(model, None)
+    except AttentionError:  # it has none
+        return []
+    return [site for site in found if not any(contains(site, name) for name in reached)]
 
 
 def logits_in(output: Any) -> Tensor | None:

@@ -25,9 +25,10 @@ from vitmask.numerics.nan_trace import Origin
 from vitmask.numerics.probes import TOKENS, Measurement
 from vitmask.recording.last_pass import LastPassHook, Pass, is_compiled, unwrapped
 from vitmask.recording.recorder import MIN_PROBE_INTERVAL, Recorder
+from vitmask.recording.replay import unreached_sites
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.logs import Row
-from vitmask.terminal import warn
+from vitmask.terminal import some_of, warn
 
 _FIRST_IMAGES = 8  # to probe, until it is known how many tokens one has
 _PRECISIONS = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
@@ -38,8 +39,8 @@ _NO_PASS = (
     "before a compiled model first runs."
 )
 _NO_SITES = (
-    "The model makes no call of scaled_dot_product_attention, so there is nothing to probe. diff_models "
-    "tests attention that is written by hand."
+    "The model computes no plain softmax attention, fused or written out, so there is nothing to probe. "
+    "diff_models compares any two models."
 )
 
 
@@ -59,8 +60,8 @@ def watch(
     Use it as `with watch(...) as run:`, on every rank or on rank 0 alone. It changes no training bit.
 
     Args:
-        model: Any module that calls torch's SDPA, or that `swap_attention` has changed. It may be wrapped in
-            DDP or compiled.
+        model: Any module. Its attention may be torch's SDPA, written out by hand, or swapped. It may be
+            wrapped in DDP or compiled.
         directory: Where the run is written.
         name: The backend's name in reports; by default the directory's, less a final `-SEED`.
         seed: Runs are paired by it. It only names the seed that your loop uses.
@@ -248,8 +249,12 @@ class WatchedRun:
 
     def _describe_model(self, first: Pass, sites: dict[str, Measurement]) -> None:
         """Record what only a pass can show."""
+        unreached = unreached_sites(unwrapped(first.module), sites)
         if not sites:
             warn(_NO_SITES)
+        elif unreached:
+            warn(f"Probes cannot reach {some_of(unreached)}. Test that attention with diff_models.")
+        kernel = " and ".join(sorted({str(site["kernel"]) for site in sites.values()}))
         with ExitStack() as stack:
             while self._first_buffers:  # the pass has moved the statistics of any batch norm
                 buffer, before = self._first_buffers.popitem()
@@ -260,7 +265,7 @@ class WatchedRun:
         self.recorder.update(
             precision=_PRECISIONS.get(first.dtype) or _PRECISIONS.get(self._parameters[0].dtype, "32"),
             compiled=self._hook.was_compiled or any(map(is_compiled, first.module.modules())),
-            attention={"kernel": " and ".join(sorted({str(site["kernel"]) for site in sites.values()}))},
+            attention={"kernel": kernel, "sites": list(sites), "unreached": unreached},
         )
 
     def _diagnose(self, what: str, step: int) -> None:

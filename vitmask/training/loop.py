@@ -168,11 +168,12 @@ class RunCallback(Checkpoint):
         if not unread:
             self._log_rows()
             return
-        numbers = torch.stack([result.numbers for _, result in unread]).cpu()
-        by_rank = self.ranks.gather((numbers[:, 0].tolist(), self.unreadable.news()))
+        own_losses, numbers = _on_host([result for _, result in unread])
+        by_rank = self.ranks.gather((own_losses, self.unreadable.news()))
         for index, (row, result) in enumerate(unread):
-            loss, (norm, scale) = fmean(losses[index] for losses, _ in by_rank), numbers[index, 1:3].tolist()
-            row |= {"train/loss": loss, "train/lr": result.lr, "train/grad_norm": norm}
+            row |= _mean_over_ranks([losses[index] for losses, _ in by_rank])
+            loss, (norm, scale) = row["train/loss"], numbers[index, :2].tolist()
+            row |= {"train/lr": result.lr, "train/grad_norm": norm}
             row |= {"train/loss_scale": scale} if self.trainer.scaler else {}
             # While the loss is scaled up, an overflow is the scaler finding its level, and it skips the step.
             if not math.isfinite(loss) or (not math.isfinite(norm) and scale <= 1):
@@ -182,7 +183,7 @@ class RunCallback(Checkpoint):
         self._log_rows()
         self.unreadable.note({name: reason for _, news in by_rank for name, reason in news.items()})
         if self.ranks.is_main:
-            self.gradients.note(numbers[:, 3:].numpy())
+            self.gradients.note(numbers[:, 2:].numpy())
 
     def _take_logged_between_steps(self) -> None:
         """Give a row of its own to what was logged outside any step or validation, as at an epoch's end."""
@@ -222,6 +223,7 @@ class RunCallback(Checkpoint):
     def _replays(self, step: int) -> Iterator[Replay]:
         """This rank's passes of a step, each with its own dropout. The weights have stood still since."""
         batches = self.data.training
+        self.module.set_progress(step - 1, self.schedule.steps)
         for part in range(batches.accumulate):
             batch = self.data.on_device(batches[(step - 1) * batches.accumulate + part])
             self.module.seed_dropout(step - 1, part)
@@ -236,6 +238,22 @@ class RunCallback(Checkpoint):
         if speed := self.recorder.speed.images_per_second:
             parts.append(f"{speed:,.{0 if speed > 100 else 1}f} images/s")
         return "  ".join(parts)
+
+
+def _on_host(results: list[StepResult]) -> tuple[list[Row], torch.Tensor]:
+    """Each step's losses by name, and a row of its other numbers, in one copy from the device."""
+    joined = torch.cat([result.numbers for result in results]).cpu()
+    losses, others = [], []
+    for result, numbers in zip(results, joined.split([len(each.numbers) for each in results]), strict=True):
+        count = len(result.loss_names)
+        losses.append(dict(zip(result.loss_names, numbers[:count].tolist(), strict=True)))
+        others.append(numbers[count:])
+    return losses, torch.stack(others)
+
+
+def _mean_over_ranks(by_rank: list[Row]) -> Row:
+    """Each loss's mean. A rank that lacks one counts as zero."""
+    return {name: fmean(other.get(name, 0.0) for other in by_rank) for losses in by_rank for name in losses}
 
 
 def validation_replays(module: ViTClassifier, data: ImageDataModule, dtype: torch.dtype) -> Iterator[Replay]:

@@ -1,8 +1,8 @@
 """`ViTClassifier`, the Lightning module: one optimiser step, one validation, the loss and the scores."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from vitmask.attention.routes import passes_of
+from vitmask.attention.swap import extra_loss, extra_losses, set_progress
 from vitmask.data.batches import FILLER, Images, Labels, MixedLabels, Patches, derive_seed
 from vitmask.errors import ConfigError
 from vitmask.models.native import native_input
@@ -26,14 +28,16 @@ class StepResult(NamedTuple):
     """One optimiser step's figures. They are left on the device, to be read some steps later."""
 
     lr: float
-    numbers: Tensor  # this rank's loss, the gradient's norm, the loss scale, then each parameter's norm
+    loss_names: list[str]  # `train/loss`, then each extra loss
+    numbers: Tensor  # this rank's losses, the gradient's norm, the loss scale, then each parameter's norm
 
 
 class ViTClassifier(LightningModule):
     """An image classifier for any Trainer, and any batches of (images, labels).
 
     It logs `train/loss`, `train/lr` and `train/grad_norm`, and `val/loss`, `val/top1`, `val/top5` and
-    `val/count`. The learning rate warms up and then follows a cosine over the Trainer's steps.
+    `val/count`. The learning rate warms up and then follows a cosine over the Trainer's steps. A swapped
+    model's backends are told the progress, and each loss that they add is trained on and logged.
 
     Args:
         model: Maps normalised (B, 3, H, W) images to logits.
@@ -69,7 +73,8 @@ class ViTClassifier(LightningModule):
         self.scores: dict[str, float] = {}  # of the last validation
         # Set by a loop that reads `step_result` itself, some steps late. After a NaN the weights wait for it.
         self.is_read_later = False
-        self._losses: list[Tensor] = []
+        self.progress: tuple[int, float] | None = None  # the steps done and their total, as the backends know
+        self._losses: list[dict[str, Tensor]] = []  # of each accumulated pass, by the name that is logged
         self._sums: dict[str, Tensor] = {}
         self._nan_so_far: Tensor | float = 0.0
 
@@ -104,7 +109,9 @@ class ViTClassifier(LightningModule):
             )
         self._rate = WarmupCosine(optim.lr, optim.min_lr, warmup, steps)
         self._model_parameters = list(self.model.parameters())  # frozen ones too: a callback may thaw them
+        self._has_context = bool(passes_of(self.model))  # spares most steps a walk through the modules
         self._set_rate(self.global_step)
+        self.set_progress(self.global_step, steps)
 
     # One optimiser step, in the order in which Lightning calls its parts.
 
@@ -112,7 +119,11 @@ class ViTClassifier(LightningModule):
         images, labels = batch
         self.seed_dropout(self.global_step, part=len(self._losses))
         loss = training_loss(self(images, self.compiled_forward), labels, self.label_smoothing)
-        self._losses.append(loss.detach())
+        extra = extra_losses(self.model) if self._has_context else {}
+        loss = sum(extra.values(), loss)
+        self._losses.append(
+            {f"train/{name}": part.detach() for name, part in {"loss": loss, **extra}.items()}
+        )
         if not self.is_read_later or self.trainer.scaler is None:
             return loss
         # From the first non-finite loss the scaler must skip every step, so that it can be replayed.
@@ -127,21 +138,21 @@ class ViTClassifier(LightningModule):
         scaler, parameters = self.trainer.scaler, self._model_parameters
         if scaler is not None and self.optimizer.defaults.get("fused"):
             scaler.unscale_(self.optimizer)  # Lightning leaves that to a fused step, after our clipping
-        loss, self._losses = torch.stack(self._losses).mean(), []
-        zero, one = torch.zeros_like(loss), torch.ones_like(loss)
+        losses, self._losses = _mean_by_name(self._losses), []
+        zero, one = torch.zeros_like(losses["train/loss"]), torch.ones_like(losses["train/loss"])
         norms = norms_of([zero if parameter.grad is None else parameter.grad for parameter in parameters])
         norm, lr = torch.linalg.vector_norm(norms), self._rate.after(self.global_step)
         if self.optim.clip_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.clip_norm, norm)
 
-        values = {"train/loss": loss, "train/grad_norm": norm, "train/lr": zero + lr}
+        values = {**losses, "train/grad_norm": norm, "train/lr": zero + lr}
         if not self.is_read_later or self.trainer.progress_bar_callback is not None:
             self._log(values)
         else:
             self.trainer.callback_metrics.update(values)  # all that `log` would do, at a fraction of its cost
         if self.is_read_later:
-            numbers = torch.cat([torch.stack([loss, norm, scaler.scale(one) if scaler else one]), norms])
-            self.step_result = StepResult(lr, numbers)
+            scalars = torch.stack([*losses.values(), norm, scaler.scale(one) if scaler else one])
+            self.step_result = StepResult(lr, list(losses), torch.cat([scalars, norms]))
             if scaler is None:
                 self._hold_weights_after_nan(norm)
         self._reseed("optimiser", self.global_step)  # some optimisers draw, and every rank must draw the same
@@ -152,6 +163,8 @@ class ViTClassifier(LightningModule):
         if self.ema is not None:
             self.ema.update(self.model)
         self._set_rate(next_step)
+        if self._has_context:
+            self.set_progress(next_step, self._rate.steps)
 
     # One validation.
 
@@ -170,7 +183,21 @@ class ViTClassifier(LightningModule):
         if not self.scores:
             self._log_scores()
 
+    # A stock Trainer's checkpoints, which `validate` and `test` may load with no training.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["progress"] = self.progress
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("progress"):
+            self.set_progress(*checkpoint["progress"])
+
     # For passes outside the loop.
+
+    def set_progress(self, step: int, total: Any) -> None:
+        """Tell the backends of the model and of its average. With an infinite `total`, progress stays 0."""
+        self.progress = step, max(step, total)  # `min_epochs` can take a Trainer past its estimate
+        set_progress(self, *self.progress)
 
     def seed_dropout(self, step: int, part: int) -> None:
         """Seed the random state as for one accumulated part of the step that follows `step` done ones."""
@@ -178,7 +205,10 @@ class ViTClassifier(LightningModule):
 
     def replay(self, batch: tuple[Images, Labels], dtype: torch.dtype) -> Replay:
         """A batch's pass through the model and the loss, for the recorder."""
-        loss = partial(training_loss, labels=batch[1], smoothing=self.label_smoothing)
+
+        def loss(logits: Tensor) -> Tensor:
+            return training_loss(logits, batch[1], self.label_smoothing) + extra_loss(self.model)
+
         return Replay(self.model, batch[0], self, loss, dtype, self.compiler)
 
     def _log_scores(self) -> None:
@@ -260,12 +290,21 @@ def describe_scores(scores: dict[str, float]) -> str:
     return f"{accuracy}, loss {scores['val/loss']:.4f} on {scores['val/count']:,} validation images"
 
 
+def _mean_by_name(passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each loss's mean over a step's passes. A pass that lacks one counts as zero."""
+    by_name = defaultdict(list)
+    for losses in passes:
+        for name, value in losses.items():
+            by_name[name].append(value.to(losses["train/loss"]))
+    return {name: torch.stack(values).sum() / len(passes) for name, values in by_name.items()}
+
+
 def _compiled(model: nn.Module, backend: str | None) -> Callable[[Any], Tensor] | None:
-    """The model's forward, compiled. The model itself keeps its state keys, and stays eager for probes."""
+    """A call of the model, hooks and all, compiled. The model keeps its state keys, and stays eager for probes."""
     if not backend:
         return None
     if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise ConfigError(
             f"torch.compile has no backend {backend}. Set trainer.compile=true, or {some_of(known)}."
         )
-    return torch.compile(model.forward, backend=backend)
+    return torch.compile(model, backend=backend).__call__  # the module would be registered as a child

@@ -1,9 +1,10 @@
-"""Any of timm's optimisers, with the usual groups that take no weight decay, and its learning rate."""
+"""Any of timm's optimisers, its learning rate, and the parameters that it leaves frozen or undecayed."""
 
 import difflib
 import inspect
 import math
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import timm.optim
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from vitmask.errors import ConfigError
 from vitmask.settings import OptimSettings
 from vitmask.settings.keys import unknown_key
+from vitmask.terminal import some_of
 
 _FUSED = ("adam", "adamw")
 
@@ -31,6 +33,26 @@ class WarmupCosine:
             return self.peak * (step + 1) / self.warmup_steps
         progress = (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
         return self.final + (self.peak - self.final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def freeze(model: nn.Module, patterns: list[str]) -> None:
+    """Stop the parameters from training whose name, or that of a module around them, matches a pattern."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parts = some_of(dict.fromkeys(name.partition(".")[0] for name in parameters), limit=12)
+    for pattern in patterns:
+        names = [name for name in parameters if fnmatchcase(f"{name}.", f"{pattern}.*")]
+        if not names:
+            raise ConfigError(
+                f"{pattern!r} in model.freeze matches no parameter. Give names as in named_parameters(), or "
+                f"patterns with *. This model's start with {parts}."
+            )
+        for name in names:
+            parameters[name].requires_grad_(False)
+    if patterns and not any(parameter.requires_grad for parameter in parameters.values()):
+        raise ConfigError(
+            f"model.freeze leaves no parameter to train. Leave out one of {parts}, or score the weights as "
+            "they are with `vitmask eval`."
+        )
 
 
 def build_optimizer(model: nn.Module, settings: OptimSettings, *, may_fuse: bool = True) -> Optimizer:

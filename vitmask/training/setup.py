@@ -14,6 +14,7 @@ from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name, parameters_behind
 from vitmask.attention.observing import observing
 from vitmask.attention.registry import Attention, load_attention
+from vitmask.attention.swap import extra_loss
 from vitmask.data.batches import Images, derive_seed
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
@@ -27,6 +28,7 @@ from vitmask.models.weights import Weights
 from vitmask.numerics.gradients import gradient_report
 from vitmask.numerics.precision import autocast_to
 from vitmask.numerics.runner import first_call
+from vitmask.recording.replay import unreached_sites
 from vitmask.runs.directory import Record
 from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
@@ -34,6 +36,7 @@ from vitmask.terminal import some_of, warn
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.job import Job
 from vitmask.training.module import ViTClassifier
+from vitmask.training.optimizer import freeze
 from vitmask.training.schedule import validation_images
 
 _SAMPLE_HINT = ". For ImageNet, add data=imagenet data.root=PATH"
@@ -48,7 +51,7 @@ class Setup:
     head: Head
     design: dict[str, Any]
     attention: dict[str, Any]  # its settings
-    sites: list[str]  # those that have the backend; the others have sdpa
+    sites: list[str] | None  # those that have the backend, while the others have sdpa; None under `stock`
 
     def record(self) -> Record:
         """The model and the preprocessing, for run.json."""
@@ -77,6 +80,8 @@ class DryRun:
 
     kernels: dict[str, str]  # for each site that was reached
     sites: list[str]  # those of them that have the backend; the others have sdpa
+    is_stock: bool  # nothing is swapped, and the sites are all that probes can measure
+    unreached: list[str]  # under `stock`, attention that they cannot
     tokens: int
     unused: list[str]  # parameters that got no gradient
     buffers_change: bool  # as BatchNorm's do
@@ -92,10 +97,17 @@ class DryRun:
     def summary(self) -> str:
         if len(self.sites) < len(self.kernels):
             return f"at {some_of(self.sites)} ({self.kernel} kernel), and sdpa at the other sites"
-        return f"at {len(self.kernels)} site{'s' * (len(self.kernels) > 1)} ({self.kernel} kernel)"
+        sites = f"{len(self.sites)} site{'s' * (len(self.sites) > 1)} ({self.kernel} kernel)"
+        if not self.is_stock:
+            return f"at {sites}"
+        missed = f"cannot reach {some_of(self.unreached, limit=2)}" if self.unreached else ""
+        if not self.sites:
+            return f"with nothing swapped; probes {missed or 'find no attention'}"
+        return f"with nothing swapped; probes reach {sites}{missed and f', and {missed}'}"
 
     def record(self) -> dict[str, object]:
-        return {"sites": self.sites, "kernel": self.kernel, "kernel_by_site": self.kernels}
+        kernels = {"kernel": self.kernel, "kernel_by_site": self.kernels}
+        return {"sites": self.sites, "unreached": self.unreached, **kernels}
 
 
 def load_inputs(job: Job) -> tuple[Attention, Dataset]:
@@ -146,9 +158,15 @@ def set_up(
             notes.append(f"they were trained with {before}")
     if head.outputs != (classes := len(dataset.classes)):
         notes.append(f"the {classes:,} classes keep their indices in its {head.outputs:,}-way head")
+    if trains and settings.model.freeze:
+        freeze(model, settings.model.freeze)
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        notes.insert(0, f"{trained:,} of them train")
     module = ViTClassifier(model, mask_queries=settings.input.mask_queries, **training).to(ranks.device)
     if not trains:
         module.eval()
+        if weights is not None and weights.progress:
+            module.set_progress(*weights.progress)
 
     transform = _transform(settings, dataset, model, weights)
     data = ImageDataModule(
@@ -161,7 +179,9 @@ def set_up(
     accumulate = settings.trainer.accumulate_grad_batches
     data.place(ranks.device, ranks.rank, ranks.world, ranks.hardware.per_node, accumulate)
 
-    setup = Setup(module, data, head, design, settings.attention.plain(), sites)
+    setup = Setup(
+        module, data, head, design, settings.attention.plain(), None if attention.is_stock else sites
+    )
     ranks.say(
         "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.3g}M parameters", *notes])
     )
@@ -187,6 +207,8 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
     module, classes, kernels, lengths = setup.module, setup.head.outputs, {}, []
 
     def observe(site: str, backend: Adapter, call: Call) -> Tensor:
+        if not call.value.requires_grad:  # as in a frozen block; only the graph can name the kernel
+            call = call._replace(value=call.value.detach().requires_grad_().clone())
         output = first_call(site, backend, call)
         kernels[site] = kernel_name(backend, call, output)
         lengths.append(call.key.shape[-2])
@@ -199,13 +221,14 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
         with _explained(failure, remedy), autocast_to(module.device, dtype):
             logits = module(images)
         if module.training:
-            if strays := parameters_behind(logits) - set(module.model.parameters()):
+            loss = logits.sum() + extra_loss(module.model)
+            if strays := parameters_behind(loss) - set(module.model.parameters()):
                 warn(
                     f"The attention uses {len(strays)} parameter(s) that the model does not hold, so they "
                     "are neither trained nor saved. Make it an nn.Module class that creates them in __init__."
                 )
             with _explained("The backward pass fails", "`vitmask check` tries the attention on its own."):
-                logits.sum().backward()
+                loss.backward()
     unused = gradient_report(module.model).missing
     module.zero_grad()
     # BatchNorm may be frozen now and thawed later, and a module may replace a buffer rather than write to it.
@@ -221,11 +244,13 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
             f"The model returns shape {tuple(logits.shape)}, not logits of shape (images, {classes}). "
             "End it in a classifier with num_classes outputs."
         )
-    if not (sites := [site for site in kernels if site in setup.sites]):
+    sites, is_stock = [site for site in kernels if site in (setup.sites or kernels)], setup.sites is None
+    if not sites and not is_stock:
         raise AttentionError(
-            "The model ran without reaching any attention site. Choose a ViT for model.name."
+            "The model ran without reaching any attention site. Train it as it is with attention=stock."
         )
-    return DryRun(kernels, sites, max(lengths), unused, buffers_change)
+    unreached = unreached_sites(module.model, sites) if is_stock else []
+    return DryRun(kernels, sites, is_stock, unreached, max(lengths, default=1), unused, buffers_change)
 
 
 @contextmanager

@@ -77,10 +77,13 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
         module, data = setup.module, setup.data
         module.optimizer, module.is_read_later = build_optimizer(module.model, settings.optim), True
+        module.set_progress(start.step, schedule.steps)
         data.epoch_steps = schedule.epoch_steps
         first_batch = data.on_device(data.training.first_images(start.step, 2))
         dry = dry_run(setup, first_batch[0], hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}")
+        if not dry.sites:
+            schedule = replace(schedule, probe_every=None)
 
         record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
         record["attention"] |= dry.record()
