@@ -300,7 +300,7 @@ def _mean_by_name(passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _compiled(model: nn.Module, backend: str | None) -> Callable[[Any], Tensor] | None:
-    """A call of the model, hooks and all, compiled. The model keeps its state keys, and stays eager for probes."""
+    """The model's call with its hooks, compiled. The model keeps its state keys, and is eager for probes."""
     if not backend:
         return None
     if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
