@@ -87,9 +87,7 @@ def _tracker(model: nn.Module, capture: Callable[[], dict[str, Captured]], size:
         if 0 <= prefix <= _MOST_PREFIX_TOKENS and tracker.prefix_tokens in (None, prefix):
             tracker.supplied_grid, tracker.prefix_tokens = (rows, columns), prefix
             if prefix or not stated:
-                say(
-                    f"Tokens: taken as {prefix} prefix token(s) and then {rows} x {columns} patches, row by row"
-                )
+                say(f"Tokens: taken as {prefix} prefix token(s), then {rows} x {columns} patches row by row")
             break
     return tracker
 
