@@ -19,7 +19,8 @@ from vitmask.attention import masked_safe, reference
 from vitmask.comparison.report import as_json, write_report
 from vitmask.comparison.verdicts import compare
 from vitmask.errors import ConfigError, NonFiniteError, RunError
-from vitmask.training import Watch
+from vitmask.recording.recorder import Recorder
+from vitmask.training import ViTClassifier, Watch
 
 
 def answers(folder):
@@ -269,6 +270,17 @@ def test_the_callback_for_ones_own_lightning_module(tmp_path):
     assert [sites["block.attn"]["upstream"] for sites in probes(tmp_path).values()] == ["real"] * 2
     assert 1 < rows(tmp_path, "train/loss")[0]["train/loss"] < 2
     assert answers(tmp_path)["mine"]["top1"] == pytest.approx(100 * accuracy)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compiler", [False, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_the_callback_counts_each_image_once(compiler, tmp_path, monkeypatch):
+    counts = []
+    monkeypatch.setattr(Recorder, "log_speed", lambda self, step, images: counts.append(images))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[Watch(tmp_path)], **quiet)
+    trainer.fit(ViTClassifier(Net(), compile=compiler), loader(range(20)))
+    assert (counts, list(probes(tmp_path))) == ([10 * 12], [1, 20])
 
 
 @pytest.mark.slow

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.commands import own, rows, train
+from tests.commands import ROOT, own, rows, train
 
+IDEAS = ROOT / "tests" / "training" / "ideas.py"
 # As on a GPU, the figures are read only now and then, and workers build the batches.
 AS_ON_A_GPU = ["trainer.log_every_n_steps=4", "trainer.devices=2", "probes.enabled=false", "data.workers=1"]
 
@@ -17,6 +18,9 @@ def steps_3_and_4(directory, *overrides):
     "overrides",
     [
         ["trainer.accumulate_grad_batches=3", "optim.clip_norm=1", "optim.ema_decay=0.9", "augment=standard"],
+        pytest.param(
+            [f"attention={IDEAS}:ValueMix", "trainer.accumulate_grad_batches=3"], marks=pytest.mark.slow
+        ),
         pytest.param(["attention=reference"], marks=pytest.mark.slow),
         pytest.param(["attention=masked_safe"], marks=pytest.mark.slow),
         pytest.param(["trainer.precision=16-mixed"], marks=pytest.mark.slow),

@@ -20,11 +20,11 @@ from tests.commands import (
     rows,
     train,
 )
+from vitmask.backend_names import VARIANTS
 from vitmask.cli.compose import compose
 from vitmask.cli.main import main
 from vitmask.comparison.report import as_json
 from vitmask.comparison.verdicts import compare
-from vitmask.settings.attention import VARIANTS
 from vitmask.training import maps
 
 FILE = ROOT / "tests" / "attention" / "own_variants.py"

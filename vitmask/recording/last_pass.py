@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from vitmask.attention._compat import map_tensors, tensors_in
 from vitmask.errors import RunError
-from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.precision import autocast_dtype
 from vitmask.recording.replay import Replay, logits_in
 
@@ -49,21 +49,24 @@ class LastPassHook:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if self.is_paused or not torch.is_grad_enabled():
             return None
+        before = None if torch.compiler.is_compiling() else self.latest
         self.latest = Pass(module, args, kwargs, autocast_dtype(self.device))
         if torch.compiler.is_compiling():
             self.was_compiled = True
             return _Tap.apply(output, self.key) if isinstance(output, Tensor) else None
         if (logits := logits_in(output)) is not None and logits.requires_grad:
-            logits.register_hook(self.note_gradient)
+            # Where a child is watched too, its pass has counted these images.
+            is_counted = before is not None and before.module in module.children()
+            logits.register_hook(partial(self.note_gradient, is_counted=is_counted))
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, such as its moving average, is not watched."""
         return LastPassHook, (self.device,), {"is_paused": True}
 
-    def note_gradient(self, gradient: Tensor) -> None:
+    def note_gradient(self, gradient: Tensor, *, is_counted: bool = False) -> None:
         self.gradient = gradient.detach()
-        self.images += len(gradient) if gradient.ndim else 0
+        self.images += len(gradient) if gradient.ndim and not is_counted else 0
 
     @contextmanager
     def replaying(self) -> Iterator[None]:

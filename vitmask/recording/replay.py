@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention._compat import map_tensors, tensors_in
 from vitmask.attention.sites import contains, is_in_backend, select_sites
 from vitmask.attention.swap import extra_losses
 from vitmask.errors import AttentionError
-from vitmask.numerics._compat import map_tensors, tensors_in
 from vitmask.numerics.nan_trace import Origin, locate_non_finite
 from vitmask.numerics.precision import autocast_to, keeping_modes, reseed, without_side_effects, without_tf32
 from vitmask.numerics.probes import Measurement, probe
