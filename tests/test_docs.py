@@ -104,8 +104,13 @@ def test_a_trainer_of_ones_own_trains():
     assert trainer.callback_metrics["val/count"] == 24
 
 
+def test_a_loop_of_ones_own_gets_the_extra_loss():
+    names = run_python(section("own-loop.md", "Extra losses and schedules"))
+    assert names["extra_loss"](names["model"]) > 0
+
+
 def test_a_backend_is_swapped_in():
-    assert "model" in run_python(section("attention.md"))
+    assert run_python(section("attention.md"))["logits"].isfinite().all()
 
 
 @pytest.mark.parametrize("number", range(1, 6))
@@ -121,6 +126,8 @@ def test_each_problem_shows_the_failure_and_the_fix(number):
         ("data.md", "Using your own Dataset", "val/top1"),
         ("models.md", "Choosing a model", "val/top1"),
         ("runs.md", "Logging", "val/top1"),
+        ("custom-attention.md", "Ideas that need more than one call", "train/drift"),
+        ("custom-attention.md", "Projections of your own", "val/top1"),
         ("configuration.md", "Adding your own choices", "val/top1"),
         ("configuration.md", "Adding callbacks", "weights/norm"),
     ],
