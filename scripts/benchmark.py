@@ -11,6 +11,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # it runs from a chec
 # The function of each, which is imported only to be run, and its summary.
 BENCHMARKS = {
     "attention": ("attention:attention", "masked_safe against fused SDPA; needs only torch"),
+    "handwritten": ("handwritten:handwritten", "Swin-T and vit-pytorch steps, swapped against stock"),
     "loader": ("data:loader", "images per second on one core, against timm's pipeline"),
     "index": ("data:index", "the index of a generated tree as large as ImageNet"),
     "train": ("training:train", "ViT-S/16 steps and whole runs, against bare timm loops"),
@@ -33,6 +34,9 @@ def main() -> None:
             add(
                 "--emulated-bf16", action="store_true", help="only the step, at batch 1, in a CPU's slow bf16"
             )
+        if name == "handwritten":
+            add("--dtype", choices=["float32", "bf16"], help="default: bf16 on a GPU, float32 on a CPU")
+            add("--only", choices=["swin_t", "vit_224", "vit_448", "memory"], help="one part of it")
         if name == "sweep":
             add("--peer", type=Path, metavar="DIR", help="compare with the same sweep in another checkout")
     options = vars(parser.parse_args())
