@@ -30,6 +30,7 @@ data:  # with _target_, any other key goes to it
   _target_: null  # your own function, which returns a training and a validation Dataset
   root: null
   val_split: null  # the folder to validate on; null: val, or else test
+  val_fraction: null  # validate on this share of each class of the training images, chosen by subset_seed
   classes: null  # the first N classes, or a list of them
   classes_are_indices: false  # true: numeric class names are the indices of the loaded head's outputs
   train_fraction: 1.0  # the share of each class to train on

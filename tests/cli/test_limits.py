@@ -52,6 +52,7 @@ def test_every_numeric_key_refuses_the_absurd():
         ("model.stem_width", 10**9, "at most 10,000,000"),
         ("model.init_values", float("nan"), "a number"),
         ("attention.cap", True, "a number from 0"),
+        ("attention.halve_heads", "no", "true or false"),
         ("attention.grid", [10**6, 7], "to 1,024"),
         ("optim.betas", [0.9, 95], "from 0 to 1"),
         ("optim.momentum", True, "from 0 to 1"),

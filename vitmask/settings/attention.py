@@ -65,7 +65,7 @@ class AttentionSettings(OpenSection):
             raise ValueError(
                 "attention.inner is no option. Write what is wrapped after a +, as in gated+sdpa"
             )
-        if set(self.members) & set(VARIANTS):
+        if not self.fn and set(self.members) & set(VARIANTS):  # the user's code may mean other things
             require_within(self.section, self.arguments, VARIANT_ARGUMENTS)
         return self
 

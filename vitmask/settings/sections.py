@@ -95,6 +95,7 @@ class DataSettings(OpenSection):
     target: Target
     root: Folder | None
     val_split: str | None
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None
     classes: Classes | Annotated[list[StrictInt | str], Field(min_length=1)] | None
     classes_are_indices: bool
     train_fraction: PositiveShare
@@ -109,6 +110,12 @@ class DataSettings(OpenSection):
     max_pixels: Annotated[int, Field(gt=0, le=10**12)]
     max_unreadable: Share
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The user's own function makes its own splits, so it gets `val_fraction` too."""
+        is_passed_on = self.target and self.val_fraction
+        return super().arguments | ({"val_fraction": self.val_fraction} if is_passed_on else {})
+
     @model_validator(mode="before")
     @classmethod
     def _own_data_is_called_custom(cls, values: Any) -> Any:
@@ -119,6 +126,8 @@ class DataSettings(OpenSection):
     def _keys_go_with_their_source(self) -> Self:
         if self.val_split and self.name in ("sample", "custom"):
             raise ValueError("data.val_split names a folder in data.root, so it needs data=folder")
+        if self.val_split and self.val_fraction:
+            raise ValueError("data.val_split and data.val_fraction both choose what to validate on. Set one")
         if self.target:
             return self
         self.refuse_arguments()

@@ -38,7 +38,7 @@ Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Rate = Annotated[float, Field(ge=0, le=3e38)]
 PositiveRate = Annotated[float, Field(gt=0, le=3e38)]
 
-Bounds = tuple[type, float, float]  # int or float, the least and the most
+Bounds = tuple[type, float, float]  # bool, int or float, the least and the most
 
 # For the keys that are passed on. The first pattern that fits a key holds for it, or for its items.
 MODEL_ARGUMENTS: dict[str, Bounds] = {
@@ -66,6 +66,10 @@ VARIANT_ARGUMENTS: dict[str, Bounds] = {
     "size": (int, 0, MAX_SIDE),
     "grid": (int, 1, 1024),
     "cap": (float, 0, 10**9),
+    "theta": (float, 0, 10**9),
+    "share": (float, 0, 1),
+    "mixed": (bool, False, True),
+    "halve_heads": (bool, False, True),
 }
 _ANY_OTHER_INTEGER = 10**7
 
@@ -155,6 +159,8 @@ def _misfit(value: Any, bounds: Bounds | None) -> str | None:
         is_huge = isinstance(value, int) and abs(value) > _ANY_OTHER_INTEGER
         return f"at most {_ANY_OTHER_INTEGER:,} in size, or be written as a float" if is_huge else None
     kind, least, most = bounds
+    if kind is bool:
+        return None if isinstance(value, bool) else "true or false"
     if type(value) in (int, kind) and least <= value <= most:
         return None
     return f"{least}" if least == most else f"a {'whole ' * (kind is int)}number from {least:,} to {most:,}"
