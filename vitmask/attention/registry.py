@@ -11,7 +11,7 @@ from torch import nn
 from vitmask.attention import flex, masked_safe, reference, sdpa, swap_attention, variants
 from vitmask.attention.adapter import Adapter, can_wrap, is_class, name_of, signature_of, unwrapped
 from vitmask.attention.call import Backend
-from vitmask.attention.sites import select_sites
+from vitmask.attention.sites import calls_sdpa, select_sites
 from vitmask.backend_names import MODIFIERS, RESERVED, split_stack, wrong_member
 from vitmask.errors import AttentionError
 from vitmask.targets import is_address, locate
@@ -51,11 +51,11 @@ class Attention:
     is_stock: bool = False  # the model keeps its own attention
 
     def put_into(self, model: nn.Module) -> list[str]:
-        """Swap the backend into its sites, and `sdpa` into the others. Returns the backend's sites."""
+        """Swap the backend into its sites, and `sdpa` into the others that call SDPA. Returns the former."""
         if self.is_stock:
             return []
         chosen, found = select_sites(model, self.sites)
-        if others := [name for name in found if name not in chosen]:
+        if others := [name for name in found if name not in chosen and calls_sdpa(model.get_submodule(name))]:
             swap_attention(model, sdpa, sites=others)
         swap_attention(model, self.backend, sites=chosen, variant=self.variant, reference=self.reference)
         return chosen

@@ -11,7 +11,6 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from vitmask.backend_names import MODIFIERS, RESERVED, VARIANTS, split_stack, wrong_member
-from vitmask.backend_names import SOFTMAX_BACKENDS as SOFTMAX_BACKENDS
 from vitmask.settings.validation import VARIANT_ARGUMENTS, OpenSection, require_within
 from vitmask.targets import absolute_address, is_address, short_name
 
@@ -115,5 +114,5 @@ def backend_title(attention: Mapping[str, Any]) -> str:
     ]
     members = members_of(attention)
     # A stack keeps its files' names, since `Mine+gated` is the title of Mine with attention.gated=true.
-    names = map(os.path.basename if len(members) > 1 else short_name, members)
+    names = [os.path.basename(member) if len(members) > 1 else short_name(member) for member in members]
     return str(attention.get("label") or "+".join([*names, *options]))
