@@ -39,7 +39,7 @@ def run_python(text):
 
 def save_files(text):
     """Write each block that the reader is told to save."""
-    for name, content in re.findall(r"Save this as `(\S+)`.*?```\w+\n(.*?)```", text, re.DOTALL):
+    for name, content in re.findall(r"Save\s+this\s+as\s+`(\S+)`.*?```\w+\n(.*?)```", text, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
 
