@@ -83,6 +83,15 @@ def test_constant_when_compiled():
     assert torch.compile(lambda x: x + untraceable(), backend="eager", fullgraph=True)(torch.ones(())) == 2
 
 
+def test_compiler_drops_side_effects():
+    def asking(x):
+        return x + attention.compiler_drops_side_effects()
+
+    torch.compiler.reset()
+    both = torch.compile(lambda x: (asking(x), checkpoint(asking, x, use_reentrant=False)), backend="eager")
+    assert both(torch.zeros((), requires_grad=True)) == (0, int(torch.__version__ < "2.14"))
+
+
 def test_in_dispatch_mode():
     assert not attention.in_dispatch_mode()
     with FlopCounterMode(display=False):

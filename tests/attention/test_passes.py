@@ -69,6 +69,10 @@ def test_shared_values_extra_losses_and_progress_give_the_right_gradients(models
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     run = torch.compile(model, backend=counting, fullgraph=True) if compiled else model
+    if compiled and checkpointing and torch.__version__ < "2.14":
+        with pytest.raises(AttentionError, match="Upgrade torch"):
+            run(IMAGES)
+        return
     for step in range(3):
         set_progress(run, step, 4)
         loss, expected = run(IMAGES).square().sum() + extra_loss(run), mixing_by_hand(stock, IMAGES, step / 4)
@@ -94,6 +98,18 @@ def test_reentrant_checkpointing_is_refused(models, monkeypatch):
     models[1].set_grad_checkpointing()
     with pytest.raises(AttentionError, match="use_reentrant=False"):
         models[1](IMAGES).sum().backward()
+
+
+def test_compiled_blocks_share_and_are_refused_inside_a_checkpoint(models):
+    (stock, model), _ = models, torch.compiler.reset()
+    set_progress(model, 1, 1)
+    for block in model.blocks:
+        block.compile(backend="eager")
+    loss, expected = model(IMAGES).square().sum() + extra_loss(model), mixing_by_hand(stock, IMAGES, 1)
+    torch.testing.assert_close(gradients(loss, model), gradients(expected, stock))
+    model.set_grad_checkpointing()
+    with pytest.raises(AttentionError, match="Compile the whole model"):
+        model(IMAGES).sum().backward()
 
 
 def test_a_layer_that_runs_twice_stays_in_one_pass():

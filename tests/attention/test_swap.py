@@ -230,14 +230,27 @@ class Mixer(nn.Module):
         return F.softmax(x @ x.mT, -1)
 
 
+class WithLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queries, self.attend = (
+            nn.Parameter(torch.randn(3, 4)),
+            nn.Sequential(nn.Softmax(-1), nn.Dropout()),
+        )
+
+    def forward(self, x):
+        return self.attend(self.queries @ x.mT) @ x
+
+
 class RouterWithAttentionInItsName(nn.Module):
     def forward(self, x):
         return x.softmax(-1) @ x
 
 
 def test_attention_by_hand_is_known_by_what_it_computes():
-    model = nn.Sequential(ThroughAHelper(), RouterWithAttentionInItsName(), Mixer())
-    assert attention_sites(swap_attention(model, sdpa)) == ["0", "2"]
+    model = nn.Sequential(ThroughAHelper(), RouterWithAttentionInItsName(), Mixer(), WithLayers())
+    assert attention_sites(swap_attention(model, sdpa)) == ["0", "2", "3"]
+    assert model(torch.randn(2, 4, 4)).shape == (2, 3, 4)
 
 
 def test_the_library_imports_without_the_training_stack():

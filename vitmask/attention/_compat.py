@@ -58,6 +58,13 @@ def constant_when_compiled(function: Any) -> Any:
     return function
 
 
+@constant_when_compiled
+def compiler_drops_side_effects() -> bool:
+    """While compiling: whether this is inside a checkpoint, whose side effects an older torch forgets."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
+    return tracer.parent is not None and torch.__version__ < "2.14"
+
+
 def in_dispatch_mode() -> bool:
     """Whether a TorchDispatchMode is active. A public query for that would replace this."""
     return torch._C._len_torch_dispatch_stack() > 0

@@ -9,9 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention._compat import autograd_clock, autograd_clock_of_recomputed_pass, map_tensors
+from vitmask.attention._compat import (
+    autograd_clock,
+    autograd_clock_of_recomputed_pass,
+    compiler_drops_side_effects,
+    map_tensors,
+)
 from vitmask.attention.context import Context
 from vitmask.errors import AttentionError
+
+_OLD_COMPILER = (
+    "Before torch 2.14, compiled checkpointing loses context.shared and context.add_loss. Upgrade torch, or "
+    "turn off either the compiler or the checkpointing."
+)
+_COMPILED_IN_CHECKPOINT = (
+    "Checkpointing recomputes a compiled part of the model, which cannot find the context.shared of its "
+    "pass. Compile the whole model, as torch.compile(model), or turn the checkpointing off."
+)
 
 
 class _Pass:
@@ -78,7 +92,7 @@ class Passes:
         running.sites.append(site)
         context.shared, context.losses = running.shared, running.losses
         if is_compiling:
-            return attend()
+            return self._guarded(attend(), running)
         entrance, output = _Entrance(running.shared), attend()
         self.is_stateful |= bool(running.shared or running.losses)
         if isinstance(output, Tensor) and output.grad_fn is not None:
@@ -86,6 +100,16 @@ class Passes:
             node.metadata.setdefault("vitmask", []).append(entrance)  # so it lives as long as the graph
             alive = [kept for kept in self._entrances[site] if kept() is not None]
             self._entrances[site] = [*alive, weakref.ref(entrance)]
+        return output
+
+    def _guarded(self, output: Tensor, running: _Pass) -> Tensor:
+        """A compiled site's output, which raises when it is computed where the pass would be lost."""
+        if running.shared or running.losses:
+            self.is_stateful = True
+            if torch.compiler.is_dynamo_compiling() and compiler_drops_side_effects():
+                return output + _refuse(self.as_tensors[0], _OLD_COMPILER, False)
+        if not running.is_whole and self.is_stateful:
+            return output + _refuse(self.as_tensors[0], _COMPILED_IN_CHECKPOINT, True)
         return output
 
     def _shared_at(self, site: str, moment: int) -> dict[Any, Any]:
@@ -111,6 +135,17 @@ class Passes:
 
     def _end(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._running.pop(this_thread(), None)
+
+
+@torch.library.custom_op("vitmask::refuse", mutates_args=())
+def _refuse(like: Tensor, message: str, only_in_backward: bool) -> Tensor:
+    """An error that compiled code raises when it runs, and otherwise a zero."""
+    if not only_in_backward or autograd_clock_of_recomputed_pass() is not None:
+        raise AttentionError(message)
+    return torch.zeros_like(like)
+
+
+_refuse.register_fake(lambda like, message, only_in_backward: torch.empty_like(like))
 
 
 def this_thread() -> int:

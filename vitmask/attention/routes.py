@@ -132,7 +132,7 @@ class Route:
         given = _tensors(args, kwargs)
         tokens, is_self_attention = given[0] if given else None, call.query.shape[-2] == call.key.shape[-2]
         if isinstance(self.module, nn.MultiheadAttention):
-            inputs = dict(zip(("query", "key"), args, strict=False)) | kwargs
+            inputs = dict(zip(("query", "key")[: len(args)], args[:2], strict=True)) | kwargs
             tokens, is_self_attention = inputs["query"], inputs["query"] is inputs["key"]
             if tokens.ndim == 2 or not self.module.batch_first:
                 tokens = tokens[None] if tokens.ndim == 2 else tokens.transpose(0, 1)

@@ -125,6 +125,8 @@ def _names_reached_from_forward(module: nn.Module) -> Counter[str]:
             seen.add(id(callee))
             if isinstance(callee, nn.Softmax):
                 names["softmax"] += 1
+            elif isinstance(callee, nn.Sequential):
+                frontier.extend(layer for layer in callee if isinstance(layer, nn.Softmax))
             elif inspect.isroutine(callee):
                 names.setdefault(getattr(callee, "__name__", ""), 1)  # it may be known by another name
             if isinstance(callee, FunctionType) and not (callee.__module__ or "").startswith("torch."):

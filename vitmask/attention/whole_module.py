@@ -37,7 +37,7 @@ class Shell:
         self.results = 2 if self.is_multi_head else _length_of_result(forward)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        given = dict(zip(self.names, args, strict=False)) | kwargs
+        given = dict(zip(self.names[: len(args)], args, strict=True)) | kwargs
         tokens = given.pop(self.names[0])
         if self.is_multi_head:
             given = {name: item for name, item in given.items() if item is not tokens}

@@ -137,22 +137,22 @@ class Handwritten:
         return result
 
     def _multiply(self, product: Product, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        name = function_name(func)
         for weights, values in ((product.left, product.right), (product.right, product.left)):
             chain = self._chain_ending_in(weights.tensor)
             if chain is None or chain.scores.softmax_axis is None or product.factor != 1:
                 continue
-            self._break_chains("a second product", [values.tensor])
+            self._break_chains(name, [values.tensor])
             values = values._replace(tensor=computed(values.tensor))
             if product.term is None and (found := chain.scores.attend(product, weights, values, self.heads)):
                 return self._complete(chain, *found)
         left, right = product.left.tensor, product.right.tensor
-        self._break_chains("a second product", [left, right, product.term])
+        self._break_chains(name, [left, right, product.term])
         shapes = tuple(left.shape[-2:]), tuple(right.shape[-2:])
         self.has_missed |= any(
             obstacle.has_softmax and obstacle.shape in shapes for obstacle in self._obstacles
         )
-        is_layer = any(isinstance(each, nn.Parameter) and each.ndim == 2 for each in (left, right))
-        if is_layer:
+        if isinstance(right, nn.Parameter) and right.ndim == 2:  # a layer
             return func(*args, **kwargs)
         (first, one), (second, other) = self._without_scale(product.left), self._without_scale(product.right)
         if (scores := Scores.of(product._replace(left=first, right=second), one * other)) is None:

@@ -190,7 +190,7 @@ class Scores:
         if not self._is_matrix() or len(kept) != 1 or len(width) != 1 or kept in values.axes:
             return None
         value, batch = values.arranged(batch_axes + product.summed + width), self.shape[:-2]
-        if any(size not in (1, own) for size, own in zip(value.shape, batch, strict=False)):
+        if any(size not in (1, own) for size, own in zip(value.shape[:-2], batch, strict=True)):
             return None
         query, key, mask, keys_last = (
             self.rows,
