@@ -1,6 +1,7 @@
 """The docs' snippets run, their links lead somewhere, and their keys and defaults are the config's."""
 
 import importlib
+import itertools
 import json
 import re
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
+from PIL import Image
 
 from tests.commands import QUICK, ROOT, record, rows, train, with_defaults
 from vitmask.cli.main import main
@@ -83,6 +85,37 @@ def test_the_first_tutorial_finds_the_planted_mistakes():
     run_quickly(section("getting-started.md", "3. Compare backends"))
     expected = {"sdpa": "baseline", "masked_safe": "luck", "no_scale": "bug", "in_bf16": "precision"}
     assert answers("outputs/slips") == expected
+
+
+@pytest.fixture
+def _tiny_cifar10():
+    for split, name, number in itertools.product(("train", "test"), ("cat", "dog"), range(6)):
+        (folder := Path("cifar10", split, name)).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((32, 32), 50).save(folder / f"{number:04}.jpg")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_tiny_cifar10")
+def test_a_stack_is_checked_trained_compared_and_exported():
+    run_quickly(section("getting-started.md", "5. Try an idea on real images"))
+    assert answers("outputs/cifar") == {"sdpa": "baseline", "rope+value_residual": "variant"}
+    assert Path("exported/vitmask.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_tiny_cifar10")
+def test_swin_trains_on_masked_safe(tmp_path):
+    ((_, *overrides),) = commands(section("models.md", "Training torchvision's Swin-T"))
+    run = train(tmp_path / "run", *overrides, "model.depth=null", "trainer.max_steps=1", "data.batch_size=2")
+    assert len(record(run)["attention"]["sites"]) == 12
+
+
+def test_a_trained_run_is_scored_loaded_and_exported(tmp_path):
+    train(tmp_path / "outputs/first", "probes.enabled=false")
+    Image.new("RGB", (40, 30)).save("photo.jpg")
+    for heading in ("Evaluating", "Classifying images", "Exporting"):
+        assert main(commands(section("models.md", heading))[0]) == 0
+    assert run_python(section("models.md", "Loading a model in Python"))["logits"].shape == (1, 10)
 
 
 def test_a_watched_loop_gets_its_answer():
