@@ -3,11 +3,13 @@
 import pytest
 import torch
 
-from vitmask.numerics._compat import all_finite_on_cpu, map_tensors, tensors_in
+from vitmask.numerics._compat import all_finite_on_cpu, map_tensors, tensors_by_path, with_tensors_by_path
 
 
-def test_tensors_in():
-    assert [len(t) for t in tensors_in((torch.ones(1), {"a": [None, torch.ones(2)]}))] == [1, 2]
+def test_tensors_by_path():
+    nested = {"a": [None, tensor := torch.ones(2)]}
+    assert tensors_by_path(nested, "x") == {"x['a'][1]": tensor}
+    assert with_tensors_by_path(nested, "x", {"x['a'][1]": 3}) == {"a": [None, 3]}
 
 
 def test_map_tensors():

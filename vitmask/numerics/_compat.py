@@ -1,22 +1,28 @@
 """This package's uses of torch's private names. tests/numerics/test_compat.py has a test for each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Every tensor in nested tuples, lists and dicts. A public `torch.utils.pytree` would replace this."""
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of the nesting with each tensor changed. One that occurs twice, as query and key, stays one."""
     return tree_map_only(Tensor, cache(change), value)
+
+
+def tensors_by_path(value: Any, root: str) -> dict[str, Tensor]:
+    """Every tensor in a nesting, under a name such as `root['values'][0]`."""
+    leaves = tree_leaves_with_path(value)
+    return {root + keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def with_tensors_by_path(value: Any, root: str, tensors: Mapping[str, Tensor]) -> Any:
+    """A copy of the nesting, with those of `tensors` that have a name from `tensors_by_path` put in."""
+    return tree_map_with_path(lambda path, leaf: tensors.get(root + keystr(path), leaf), value)
 
 
 def all_finite_on_cpu(gradients: list[Tensor]) -> bool:

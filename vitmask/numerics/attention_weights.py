@@ -6,16 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from vitmask.attention import masked_safe
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError
 from vitmask.numerics.oracle import distance, live_rows, norm
 from vitmask.numerics.precision import HALF, noise_like, seeded
 from vitmask.numerics.runner import Runner
+from vitmask.numerics.stacks import handed_over, inner_backends
 from vitmask.targets import place_of
 
 NO_WEIGHTS = (
     "its output is not a weighted sum of the values, so it has no weights to recover. A class can state "
-    "them in a method attention_weights(query, key, ...)"
+    "them in a method attention_weights(query, key, ...), which names inner_weights if it wraps a backend"
 )
 
 
@@ -23,12 +25,33 @@ NO_WEIGHTS = (
 def attention_weights(runner: Runner, call: Call) -> Tensor | None:
     """The attention weights of a call, (B, H, L, S), or None if the output is no weighted sum of the values.
 
-    A backend may state them. Otherwise they are read off its output for one-hot values, and kept only if
-    they predict its output for other values.
+    A backend may state them. Otherwise they are read off its output. Where that fails, as behind a gate, they
+    are those of the backend that it wraps.
     """
-    live = live_rows(call)
+    if runner.backend.is_whole_module:
+        return None
     if stated := getattr(runner.backend.module, "attention_weights", None):
-        return torch.where(live, _stated_weights(stated, runner, call), 0)
+        weights = _stated_weights(stated, runner, call)
+    elif (weights := _weights_in_output(runner, call)) is None:
+        weights = _weights_of_inner(runner, call)
+    return None if weights is None else torch.where(live_rows(call), weights, 0)
+
+
+def _weights_of_inner(runner: Runner, call: Call) -> Tensor | None:
+    """The weights of the one call that it hands over, if that has the same queries and keys, or more keys."""
+    if len(calls := handed_over(runner, call)) != 1:
+        return None
+    (inner, given), keys = calls[0], call.key.shape[-2]
+    has_the_keys = given.key.shape[-2] == keys or torch.equal(given.key[..., :keys, :].to(call.key), call.key)
+    if given.query.shape[:-1] != call.query.shape[:-1] or not has_the_keys:
+        return None
+    weights = attention_weights(inner, given)
+    return None if weights is None else weights[..., :keys].to(call.query.device)
+
+
+def _weights_in_output(runner: Runner, call: Call) -> Tensor | None:
+    """The output for one-hot values, if as weights it predicts the output for other values."""
+    live = live_rows(call)
 
     def output_for(value: Tensor) -> Tensor:
         return torch.where(live, runner.output(call._replace(value=value.expand_as(call.value))).float(), 0)
@@ -45,9 +68,16 @@ def attention_weights(runner: Runner, call: Call) -> Tensor | None:
     return weights
 
 
-def _stated_weights(method: Callable[..., Tensor], runner: Runner, call: Call) -> Tensor:
-    offered = call._asdict() | {"context": runner.context}
+def _stated_weights(method: Callable[..., Tensor], runner: Runner, call: Call) -> Tensor | None:
+    """What the method returns. In a stack it must build on `inner_weights`, or it cannot be true."""
+    offered = call._asdict() | {"context": runner.fresh_context()}
     wanted = list(inspect.signature(method).parameters)[2:]
+    if "inner_weights" in wanted:
+        offered["inner_weights"] = [attention_weights(*handed) for handed in handed_over(runner, call)]
+        if any(weights is None for weights in offered["inner_weights"]):
+            return None
+    elif any(inner.backend is not masked_safe for inner in inner_backends(runner).values()):
+        return None
     options = {name: offered[name] for name in wanted if name in offered}
     shape = (*call.query.shape[:-1], call.key.shape[-2])
     try:

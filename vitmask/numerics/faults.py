@@ -1,16 +1,18 @@
 """Faults that no comparison with an oracle shows: in a variant's backward pass or softmax, and in dropout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.call import Call
+from vitmask.errors import UnsupportedArgumentError
 from vitmask.numerics.mistakes import WRONG_AXIS
-from vitmask.numerics.oracle import norm
+from vitmask.numerics.oracle import distance, norm, reference_of
 from vitmask.numerics.precision import noise_like, seeded
-from vitmask.numerics.runner import Runner, describe_part
+from vitmask.numerics.runner import LOSS, Results, Runner
 
 # No one step suits both a function that rounds to float32 inside and one with kinks, such as top-k.
 _STEPS = (1e-6, 1e-4, 1e-3, 1e-2, 3e-2)
@@ -23,18 +25,74 @@ _DROPOUT_RATE = 0.25
 class Fault(NamedTuple):
     """A fault's kind, as probes.jsonl has it under `fault_kind`, and a sentence on it for people."""
 
-    kind: Literal["wrong_backward", "detached", "softmax_axis", "dropout"]
+    kind: Literal["wrong_backward", "detached", "softmax_axis", "dropout", "extra_loss"]
     sentence: str
 
 
 def wrong_gradient(runner: Runner, call: Call, upstream: Tensor) -> Fault | None:
-    """The first gradient that does not predict the slope that finite differences measure."""
-    (_, output), *gradients = runner.differentiate(call, upstream).items()
-    generator, size = seeded(), norm(output * upstream)
+    """The first gradient of the output that does not predict the slope that finite differences measure."""
+    return _unlike_its_slope(runner, call, upstream, runner.differentiate(call, upstream))
+
+
+def wrong_side_output(runner: Runner, call: Call) -> Fault | None:
+    """A wrong gradient of an extra loss or a newly shared tensor, or a loss unlike the reference's.
+
+    A gradient of zero is taken as meant, since a loss often has a detached target. Only a loss that has no
+    gradient at all is not.
+    """
+    for name, (upstream, results) in side_results(runner, call).items():
+        is_loss, own = name.startswith(LOSS), replace(runner, returns=name)
+        moving = {part: result for part, result in results.items() if part == "output" or result.any()}
+        fault = _unlike_its_slope(own, call, upstream, results if is_loss and len(moving) == 1 else moving)
+        if is_loss and runner.yardstick == "reference" and not call.dropout_p:
+            fault = fault or _unlike_the_reference(own, call, upstream, results)
+        if fault:
+            return fault
+    return None
+
+
+def _unlike_the_reference(runner: Runner, call: Call, upstream: Tensor, results: Results) -> Fault | None:
+    """A difference in the loss that `runner` returns, or in its gradients, if the reference adds it too."""
+    name, reference, wide = runner.returns, reference_of(runner), call.to(torch.float64)
+    try:
+        if name not in reference.side_outputs(wide.cloned()):
+            return None
+    except UnsupportedArgumentError:
+        return None
+    truth = replace(reference, returns=name).differentiate(wide, upstream)
+    is_coarse = _rounds_coarsely(replace(runner, returns=None), call)
+    for part in (part for part in truth if part in results):
+        size = norm(truth[part]) + _FLOOR * norm(truth["output"]) + 1e-30
+        if (error := distance(results[part], truth[part]) / size) > (
+            _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+        ):
+            what = name if part == "output" else f"{runner.describe(part)} of the {name}"
+            return Fault("extra_loss", f"The {what} differs from the reference's by {error:.1e}.")
+    return None
+
+
+def side_results(runner: Runner, call: Call) -> dict[str, tuple[Tensor, Results]]:
+    """For each of the `Runner.side_outputs`, a random upstream gradient and the results for it."""
+    with torch.no_grad():
+        outputs = runner.side_outputs(call.cloned())
+    upstream = {name: noise_like(output, seeded(1)) * output.isfinite() for name, output in outputs.items()}
+    return {
+        name: (given, replace(runner, returns=name).differentiate(call, given))
+        for name, given in upstream.items()
+    }
+
+
+def _unlike_its_slope(runner: Runner, call: Call, upstream: Tensor, results: Results) -> Fault | None:
+    (_, output), *gradients = results.items()
+
+    def weighed(output: Tensor) -> Tensor:
+        return torch.where(upstream == 0, 0, output * upstream)  # shared scores may be -inf
+
+    generator, size = seeded(), norm(weighed(output))
 
     def predicts(part: str, gradient: Tensor, direction: Tensor, allowed: float) -> bool:
         def loss(step: float) -> float:
-            return (_moved_output(runner, call, part, step * direction) * upstream).sum().item()
+            return weighed(_moved_output(runner, call, part, step * direction)).sum().item()
 
         predicted = (gradient * direction).sum().item()
         return any(abs((loss(step) - loss(-step)) / (2 * step) - predicted) <= allowed for step in _STEPS)
@@ -46,13 +104,20 @@ def wrong_gradient(runner: Runner, call: Call, upstream: Tensor) -> Fault | None
         allowed = _TOLERANCE * norm(gradient) + _FLOOR * size
         if all(predicts(part, gradient, direction, allowed) for direction in (noise, along)):
             continue
-        if _rounds_coarsely(runner, call):  # its slopes are noisy, and only long steps show them
+        if _rounds_coarsely(
+            replace(runner, returns=None), call
+        ):  # its slopes are noisy, and only long steps show them
             length = gradient.numel() ** 0.5
             allowed = _COARSE_TOLERANCE * norm(gradient) * length + _COARSE_FLOOR * size
             if all(predicts(part, gradient, direction, allowed) for direction in (noise, along * length)):
                 continue
         options = "".join(f" with {option}" for option in call.needed_options())
-        disagrees = f"The {describe_part(part)}{options} disagrees with finite differences"
+        whose = (
+            ""
+            if runner.returns is None
+            else f" of {'the ' * runner.returns.startswith(LOSS)}{runner.returns}"
+        )
+        disagrees = f"The {runner.describe(part)}{whose}{options} disagrees with finite differences"
         if gradient.any():
             return Fault("wrong_backward", f"{disagrees}: the backward pass is wrong.")
         return Fault("detached", f"{disagrees}: a path is detached.")

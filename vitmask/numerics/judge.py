@@ -107,7 +107,12 @@ class Judgement:
 
 
 def judge(
-    runner: Runner, call: Call, upstream: Tensor | None = None, parts: Parts = "all", may_round: bool = True
+    runner: Runner,
+    call: Call,
+    upstream: Tensor | None = None,
+    parts: Parts = "all",
+    may_round: bool = True,
+    lazy: bool = False,
 ) -> Judgement:
     """Run a backend forward and backward on one call, and compare it with its oracle.
 
@@ -118,8 +123,9 @@ def judge(
         parts: The results that count.
         may_round: Without it, the backend was exact on ordinary inputs, and gets no benefit of the doubt
             on hard ones.
+        lazy: Within the budget, an upper bound will do for the share of it that is used.
     """
-    found = _by_budget(runner, call, upstream, parts)
+    found = _by_budget(runner, call, upstream, parts, lazy)
     if found.verdict != Verdict.OTHER_FORMULA:
         return found
     is_slight = found.oracle.deviation("output", found.results["output"]).error <= _GROSS
@@ -131,10 +137,12 @@ def judge(
     return replace(found, verdict=Verdict.COARSER_ROUNDING)
 
 
-def _by_budget(runner: Runner, call: Call, upstream: Tensor | None, parts: Parts) -> Judgement:
+def _by_budget(
+    runner: Runner, call: Call, upstream: Tensor | None, parts: Parts, lazy: bool = False
+) -> Judgement:
     """A first judgement, in which any finite error beyond the budget counts as another formula."""
     upstream = random_upstream(call) * live_rows(call) if upstream is None else upstream
-    results, oracle = _results_and_oracle(runner, call, upstream)
+    results, oracle = _results_and_oracle(runner, call, upstream, lazy)
     output, *gradients = (oracle.deviation(part, results[part]) for part in oracle.truth if part in results)
     judged = {"output": [output], "gradients": gradients, "all": [output, *gradients]}[parts]
     is_off = parts != "gradients" and output.budget_used > 1
@@ -144,12 +152,14 @@ def _by_budget(runner: Runner, call: Call, upstream: Tensor | None, parts: Parts
     return Judgement(verdict, culprit, judged, results, oracle)
 
 
-def _results_and_oracle(runner: Runner, call: Call, upstream: Tensor) -> tuple[Results, Oracle]:
+def _results_and_oracle(
+    runner: Runner, call: Call, upstream: Tensor, lazy: bool = False
+) -> tuple[Results, Oracle]:
     results, exact = runner.differentiate(call, upstream), call._replace(dropout_p=0.0)
     results["output"] = results["output"] * live_rows(call)  # a NaN on a fully masked row still counts
     if runner.yardstick == "softmax":
         return results, SoftmaxOracle(exact, upstream)
-    return results, VariantOracle(runner, exact, upstream)
+    return results, VariantOracle(runner, exact, upstream, lazy=lazy)
 
 
 def _is_rounding(runner: Runner, call: Call, found: Judgement, may_round: bool) -> bool:
@@ -196,7 +206,7 @@ def _stretched(call: Call) -> Call:
 
 
 def _gradient_error(results: Results, truth: Results) -> GradientError:
-    parts = ("query", "key", "value")
+    parts = [part for part in ("query", "key", "value") if part in results]
     floor = _NEGLIGIBLE * max(norm(truth[part]) for part in parts) + 1e-300
     errors = {part: distance(results[part], truth[part]) / max(norm(truth[part]), floor) for part in parts}
     part = max(parts, key=errors.__getitem__)

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention._compat import tensors_in
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
+from vitmask.attention.handwritten.deferred import Deferred
 from vitmask.attention.observing import observing
-from vitmask.numerics._compat import tensors_in
 from vitmask.numerics.oracle import visible
 
 Place = Literal["weights", "attention_input", "forward", "loss", "output_gradient", "backward", "gradient"]
@@ -22,6 +23,7 @@ Cause = Literal[
     "scores_beyond_float32",
     "scores_beyond_dtype",
     "backend",
+    "extra_loss",
     "not_repeated",
     "untraced",
 ]
@@ -77,6 +79,9 @@ class _Tracer:
 
     def hook_for(self, name: str) -> Callable[..., None]:
         def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+            # A look at the scores or weights of hand-written attention would keep it from being recognised.
+            if isinstance(output, Deferred):
+                return
             is_float16 = isinstance(output, Tensor) and output.dtype == torch.float16
             cause: Cause = "float16_overflow" if is_float16 else "diverged"
             self.note(output, name, "forward", cause)
@@ -100,7 +105,8 @@ class _Tracer:
         return output
 
     def _is_first(self, values: Any) -> bool:
-        return self.first is None and not all(tensor.isfinite().all() for tensor in tensors_in(values))
+        tensors = (tensor for tensor in tensors_in(values) if not isinstance(tensor, Deferred))
+        return self.first is None and not all(tensor.isfinite().all() for tensor in tensors)
 
 
 @torch.no_grad()
@@ -109,6 +115,8 @@ def _attention_cause(backend: Adapter, call: Call) -> tuple[Cause, Facts]:
     if len(masked):
         first = masked[0].tolist()
         return "masked_rows", {"rows": len(masked), "query": first[-1], "image": first[0] if first[1:] else 0}
+    if backend.is_whole_module:  # its scores are hidden behind its own projections
+        return "diverged", {}
     repeated = call.with_repeated_heads()
     product = (repeated.query.double() @ repeated.key.double().mT).abs().max().item()
     if product > torch.finfo(torch.float32).max:

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.adapter import Adapter, built_for, signature_of
+from vitmask.attention.adapter import Adapter, built_for, is_whole_module, name_of, signature_of
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError, VitmaskError
+from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.precision import HALF, noise_like, seeded
-from vitmask.numerics.runner import INPUT, Results, Runner, is_parameter
+from vitmask.numerics.runner import INPUT, SHARED, Results, Runner, copier, is_parameter, isolated
+from vitmask.numerics.stacks import inner_backends, rounding_around_inner
 from vitmask.targets import place_of
 
 # In float32 the order of summation matters more, and a real fault is still far outside.
@@ -60,7 +62,11 @@ class Oracle(ABC):
     def deviation(self, part: str, result: Tensor) -> Deviation:
         if not math.isfinite(gap := distance(result, self.truth[part])):
             return Deviation(part, math.inf, math.inf)
-        return Deviation(part, gap / max(norm(self.truth[part]), self.floor(part)), gap / self.budgets[part])
+        error = gap / max(norm(self.truth[part]), self.floor(part))
+        return Deviation(part, error, gap / self._budget_for(part, gap))
+
+    def _budget_for(self, part: str, gap: float) -> float:
+        return self.budgets[part]
 
 
 class SoftmaxOracle(Oracle):
@@ -94,11 +100,12 @@ class VariantOracle(Oracle):
     """The oracle for a variant: its reference, or else the variant itself, in float64.
 
     No careful kernel exists to measure a budget on. So it is measured by moving the inputs as far as
-    rounding would, and seeing how far the true results move.
+    rounding would, and seeing how far the true results move. That takes several more passes, which a `lazy`
+    oracle spares while an error fits the rest of the budget. Its `budget_used` is then an upper bound.
     """
 
-    def __init__(self, runner: Runner, call: Call, upstream: Tensor) -> None:
-        self.call, self.upstream = call, upstream
+    def __init__(self, runner: Runner, call: Call, upstream: Tensor, *, lazy: bool = False) -> None:
+        self.call, self.upstream, self._runner, self._is_lazy = call, upstream, runner, lazy
         if runner.yardstick == "itself":
             self._exact, self._wide = runner.widest_copy(without_empty_rows(call))
         else:
@@ -124,15 +131,41 @@ class VariantOracle(Oracle):
     @cached_property
     def budgets(self) -> dict[str, float]:
         dtype, in_float32 = self.call.value.dtype, self._sensitivity(_EPS, of_scores=True)
+        if dtype not in HALF:
+            return self._budgets_from(in_float32, {})
         # A careful kernel's scores are float32, so rounding them to `dtype` must not be in the budget.
-        in_half = self._sensitivity(torch.finfo(dtype).eps, of_scores=False) if dtype in HALF else {}
+        moved, handed = (
+            self._sensitivity(torch.finfo(dtype).eps, of_scores=False),
+            self._cost_of_handing_over(),
+        )
+        in_half = {part: max(moved[part], handed.get(part, 0)) for part in moved}
+        return self._budgets_from(in_float32, in_half)
+
+    @cached_property
+    def _least_budgets(self) -> dict[str, float]:
+        return self._budgets_from({}, {})
+
+    def _budget_for(self, part: str, gap: float) -> float:
+        return least if self._is_lazy and gap <= (least := self._least_budgets[part]) else self.budgets[part]
+
+    def _cost_of_handing_over(self) -> dict[str, float]:
+        """How far each result moves because a wrapper, such as RoPE, must round what its `inner` gets."""
+        if not inner_backends(self._runner):
+            return {}
+        runner, call = self._runner.widest_copy(without_empty_rows(self.call))
+        exact = runner.differentiate(call, self.upstream)
+        rounded = rounding_around_inner(runner, self.call.value.dtype).differentiate(call, self.upstream)
+        return {part: distance(rounded[part], exact[part]) for part in exact}
+
+    def _budgets_from(self, in_float32: dict[str, float], in_half: dict[str, float]) -> dict[str, float]:
+        dtype = self.call.value.dtype
         # A variant may be built on a fused kernel, so it may always lose what that would on these inputs.
         relative_size = norm(self.truth["output"]) / (norm(self.softmax.truth["output"]) or 1)
         budgets = {}
         for part, truth in self.truth.items():
-            budget = _VARIANT_FACTOR * in_float32[part] + self.floor(part)
-            if in_half:
-                budget += _half_factor(part) * (in_half[part] + distance(truth.to(dtype), truth))
+            budget = _VARIANT_FACTOR * in_float32.get(part, 0) + self.floor(part)
+            if dtype in HALF:
+                budget += _half_factor(part) * (in_half.get(part, 0) + distance(truth.to(dtype), truth))
                 budget += 2 * torch.finfo(dtype).eps * self._terms * is_parameter(part)
             budgets[part] = max(budget, self.softmax.budgets.get(part, 0) * relative_size)
         return budgets
@@ -151,6 +184,7 @@ class VariantOracle(Oracle):
         if (mask := self._wide.attn_mask) is not None and mask.is_floating_point():
             inputs["mask"] = mask
         parts = [*self._exact.parameters(), "value", *(("query", "key", "mask") if of_scores else ()), INPUT]
+        parts += [part for part in inputs if part.startswith(SHARED)]
 
         def moved(tensor: Tensor) -> Tensor:
             factor = 1 + eps / 4 * noise_like(tensor, generator)
@@ -177,13 +211,21 @@ def reference_of(runner: Runner) -> Runner:
     wide = runner.copy(torch.float64)
     own, context = wide.backend, wide.context
     assert own.reference is not None
+    if context is not None and runner.shared_by_reference is not None:
+        context.shared = map_tensors(copier(wide.device, torch.float64), runner.shared_by_reference)
     built = own.reference if context is None else built_for(context.site, own.reference)
+    if own.is_whole_module != is_whole_module(built):
+        whole, other = (own.backend, built) if own.is_whole_module else (built, own.backend)
+        raise AttentionError(
+            f"{name_of(whole)} is a whole module and {name_of(other)} is not, so they cannot be compared. A "
+            "whole module's reference is a class with whole_module = True and the same parameters."
+        )
     if not isinstance(built, nn.Module):
         named = signature_of(built).parameters if own.parameters() else {}
         bound = {name: weight for name, weight in own.parameters().items() if name.replace(".", "_") in named}
         function = partial(built, **{name.replace(".", "_"): weight for name, weight in bound.items()})
         return Runner(Adapter(function).in_context(context), wide.device, bound_parameters=bound)
-    reference = Adapter(built).in_context(context).isolated_copy(torch.float64)
+    reference = isolated(Adapter(built).in_context(context), wide.device, torch.float64)
     assert reference.module is not None
     if wanted := reference.module.state_dict():
         state = {} if own.module is None else own.module.state_dict()

@@ -14,9 +14,15 @@ from vitmask.attention.inspection import kernel_name
 from vitmask.errors import WrongKernelError
 from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
-from vitmask.numerics.faults import Fault, wrong_dropout, wrong_gradient, wrong_softmax_axis
+from vitmask.numerics.faults import (
+    Fault,
+    wrong_dropout,
+    wrong_gradient,
+    wrong_side_output,
+    wrong_softmax_axis,
+)
 from vitmask.numerics.judge import Judgement, Verdict, judge
-from vitmask.numerics.oracle import live_rows
+from vitmask.numerics.oracle import live_rows, visible
 from vitmask.numerics.precision import (
     HALF,
     dtype_name,
@@ -30,11 +36,12 @@ from vitmask.numerics.runner import (
     Loss,
     Runner,
     capture_calls,
-    describe_part,
     detached,
     on_device,
     random_upstream,
 )
+from vitmask.numerics.sharing import beside_references
+from vitmask.numerics.stacks import innermost_calls
 
 Measurement = dict[str, float | str | bool | None]  # one site's entry in a row of probes.jsonl
 
@@ -60,12 +67,20 @@ def probe(
         compiler: The `torch.compile` backend that the model trains through.
     """
     with without_side_effects(next(model.parameters()).device):
+        sites = capture_calls(model, forward, dtype, loss)
+        runners = beside_references(
+            (captured.runner, _on_its_device(captured)) for captured in sites.values()
+        )
         # For a site whose inputs are not finite, an earlier layer is to blame.
         return {
-            site: _measure(*_first_images(captured), compiler)
-            for site, captured in capture_calls(model, forward, dtype, loss).items()
+            site: _measure(*_first_images(captured._replace(runner=runner)), compiler)
+            for (site, captured), runner in zip(sites.items(), runners, strict=True)
             if all(tensor.isfinite().all() for tensor in captured.call[:3])
         }
+
+
+def _on_its_device(captured: Captured) -> Call:
+    return on_device(captured.call, float64_device(captured.runner.device))._replace(dropout_p=0.0)
 
 
 def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str | None) -> Measurement:
@@ -76,9 +91,9 @@ def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str 
     arithmetic = judge(replace(trained, compiler=compiler), trained_call, upstream)
     with without_tf32():
         formula = arithmetic if _proves_formula(arithmetic) else _in_float32(trained, trained_call)
-        softmax = arithmetic.oracle.softmax
+        is_whole = runner.backend.is_whole_module  # its scores are hidden behind its own projections
         if runner.yardstick == "softmax" and (formula or arithmetic).verdict == Verdict.WITHIN_BUDGET:
-            weights: Tensor | None = softmax.weights
+            weights: Tensor | None = arithmetic.oracle.softmax.weights
         else:
             dtype = torch.float32 if formula else call.value.dtype
             weights = attention_weights(runner.copy(dtype) if formula else runner, call.to(dtype))
@@ -86,24 +101,37 @@ def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str 
             "kernel": _kernel(trained, trained_call),
             "dtype": dtype_name(call.value.dtype),
             "tokens": call.key.shape[-2],
-            "scale": call.softmax_scale() / default_scale(call.query),
+            "scale": None if is_whole else call.softmax_scale() / default_scale(call.query),
             "dropout_p": dropout_p,
             "upstream": "random" if upstream is None else "real",
             **({} if runner.yardstick == "softmax" else {"judged_against": runner.yardstick}),
-            "max_score": softmax.scores.abs().max().item(),
+            "max_score": None if is_whole else max(map(_max_score, innermost_calls(runner, call))),
             "entropy": None if weights is None else mean_entropy(weights, live).mean().item(),
-            **_errors(arithmetic),
-            **({f"float32_{key}": value for key, value in _errors(formula).items()} if formula else {}),
+            **_errors(arithmetic, runner),
+            **(
+                {f"float32_{key}": value for key, value in _errors(formula, runner).items()}
+                if formula
+                else {}
+            ),
         }
         fault = None
         if row["finite"]:
-            row |= _gradient_figures(arithmetic, runner.device)
+            row |= _gradient_figures(arithmetic, runner)
             if runner.yardstick != "softmax":
                 fault = wrong_gradient(*runner.widest_copy(call), random_upstream(call) * live)
                 fault = fault or wrong_softmax_axis(weights if runner.yardstick == "itself" else None)
             elif dropout_p:
                 fault = _dropout_fault(trained, call, formula)
+            if runner.backend.takes_context:
+                fault = fault or wrong_side_output(*runner.widest_copy(call))
     return row | {"fault": fault.sentence if fault else None, "fault_kind": fault.kind if fault else None}
+
+
+def _max_score(call: Call) -> float:
+    """The largest magnitude of a score that the mask does not block."""
+    call = on_device(call, float64_device(call.query.device)).with_repeated_heads()
+    scores = call.query.double() @ call.key.double().mT * call.softmax_scale()
+    return torch.where(visible(call), scores, 0).abs().max().item()
 
 
 def _first_images(captured: Captured) -> Captured:
@@ -171,23 +199,23 @@ def _dropout_fault(runner: Runner, call: Call, formula: Judgement | None) -> Fau
     return None
 
 
-def _errors(found: Judgement) -> Measurement:
+def _errors(found: Judgement, runner: Runner) -> Measurement:
     (output, *gradients), used = found.deviations, found.worst.budget_used
     return {
         "output_error": output.error,
         "gradient_error": max(gradient.error for gradient in gradients),
         "budget_used": used,
-        "worst": describe_part(found.worst.part),
+        "worst": runner.describe(found.worst.part),
         "output_is_off": output.budget_used > 1,
         "finite": math.isfinite(used),
         **({"is_rounding": found.verdict == Verdict.COARSER_ROUNDING} if 1 < used < math.inf else {}),
     }
 
 
-def _gradient_figures(found: Judgement, device: torch.device) -> Measurement:
+def _gradient_figures(found: Judgement, runner: Runner) -> Measurement:
     gradient = found.gradient_error()
     if not gradient.is_lost or found.oracle.call.value.dtype not in HALF:
         return {"gradient_bias": gradient.bias}
-    better, its_error = found.better_backend(device) or (None, None)
-    lost: Measurement = {"lost": describe_part(gradient.part), "lost_error": gradient.error}
+    better, its_error = found.better_backend(runner.device) or (None, None)
+    lost: Measurement = {"lost": runner.describe(gradient.part), "lost_error": gradient.error}
     return {"gradient_bias": gradient.bias, **lost, "better": better, "better_error": its_error}

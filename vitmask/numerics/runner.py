@@ -3,7 +3,7 @@
 This is the one place that copies a backend, a call or a context, and that replaces their tensors.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -18,19 +18,20 @@ from vitmask.attention.context import LEAVE_OUT, Context
 from vitmask.attention.observing import observing
 from vitmask.attention.swap import attention_sites
 from vitmask.errors import AttentionError, VitmaskError
+from vitmask.numerics._compat import map_tensors, tensors_by_path, with_tensors_by_path
 from vitmask.numerics.precision import HALF, autocast_to, float64_device, keeping_modes, reseed, seeded
 from vitmask.targets import place_of
 
 # The "output", then the gradient of each input under the name that `Runner.inputs` gives it.
 Results = dict[str, Tensor]
-INPUT, PARAMETER = "context.input", "parameter "
+INPUT, SHARED, PARAMETER, LOSS = "context.input", "context.shared", "parameter ", "extra loss "
 Yardstick = Literal["softmax", "reference", "itself"]  # what a backend is judged against
 Loss = Callable[[Any], Tensor | None]  # from the model's output
 
 _FIELDS = {"query": "query", "key": "key", "value": "value", "mask": "attn_mask"}
 _FLOAT16_LOSS_SCALE = 256.0
-# Where a model that was never swapped calls SDPA. It takes a pass to find out.
-_SDPA_SITES: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+# Where a model that was never swapped has its attention. It takes a pass to find out.
+_STOCK_SITES: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Runner:
         compiler: The `torch.compile` backend that it runs through, if any.
         strided: `differentiate` passes views into one buffer, as timm does.
         bound_parameters: Parameters that a function holds as keyword arguments.
+        shared_by_reference: What the reference finds in `context.shared`, if that is not the backend's.
+        returns: One of the `side_outputs`, to run and differentiate in place of the output.
     """
 
     backend: Adapter
@@ -51,6 +54,8 @@ class Runner:
     compiler: str | None = None
     strided: bool = False
     bound_parameters: Mapping[str, Tensor] | None = None
+    shared_by_reference: Mapping[Any, Any] | None = None
+    returns: str | None = None
 
     @property
     def context(self) -> Context | None:
@@ -60,15 +65,50 @@ class Runner:
     def yardstick(self) -> Yardstick:
         return yardstick_of(self.backend.variant, self.backend.reference)
 
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """Which of query, key and value it reads. A whole module's input is in the value's place."""
+        return ("value",) if self.backend.is_whole_module else ("query", "key", "value")
+
+    def describe(self, part: str) -> str:
+        """A key of `Results` as it reads after "the"."""
+        return describe_part("input" if self.backend.is_whole_module and part == "value" else part)
+
     def __call__(self, call: Call) -> Tensor:
+        if self.returns is not None:
+            return self.side_outputs(call)[self.returns]
+        return self.in_context(call, self.fresh_context())
+
+    def fresh_context(self) -> Context | None:
+        """A context for one call, which may change anything in it."""
+        if self.context is None:
+            return None
+        context = self.context.replica()
+        context.shared = map_tensors(torch.clone, context.shared)
+        return context
+
+    def in_context(self, call: Call, context: Context | None) -> Tensor:
+        """The output of a call that leaves its mark on `context`."""
         dtype, moved = call.value.dtype, on_device(call, self.device)
         run = _run if self.compiler is None else torch.compile(_run, backend=self.compiler, dynamic=False)
         with autocast_to(self.device, dtype) if self.autocast and dtype in HALF else nullcontext():
-            output = run(self.backend, moved)
+            output = run(self.backend, moved, context)
         for original, given in zip(call, moved, strict=True):
             if isinstance(original, Tensor) and isinstance(given, Tensor) and given is not original:
                 original.data.copy_(given)  # so that a change in place still shows
         return output.to(call.query.device) if isinstance(output, Tensor) else output
+
+    def side_outputs(self, call: Call) -> dict[str, Tensor]:
+        """What a call gives beside its output: its extra losses, and the tensors that it shares."""
+        if (context := self.fresh_context()) is None or not self.backend.takes_context:
+            return {}
+        before = shared_tensors(context.shared)
+        self.in_context(call, context)
+        found = {LOSS + name: loss for name, loss in context.losses.items()}
+        found |= {
+            name: new for name, new in shared_tensors(context.shared).items() if new is not before.get(name)
+        }
+        return {name: tensor.to(call.query.device) for name, tensor in found.items()}
 
     @torch.no_grad()
     def output(self, call: Call) -> Tensor:
@@ -96,7 +136,7 @@ class Runner:
             call = Call(lay_out(call.query), lay_out(call.key), lay_out(call.value), mask, *call[4:])
             output = runner(call)
             after_forward(call)
-        require_shape(output, upstream.shape)
+        require_shape(output, upstream.shape, self.backend)
         grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
         if output.requires_grad:
             upstream = lay_out(upstream.to(output.dtype))
@@ -110,20 +150,27 @@ class Runner:
         return {PARAMETER + name: parameter for name, parameter in own.items()}
 
     def inputs(self, call: Call) -> dict[str, Tensor]:
-        """Every tensor that gets a gradient: query, key, value, a learned mask, parameters, context.input."""
-        inputs = {"query": call.query, "key": call.key, "value": call.value}
+        """Every tensor that gets a gradient: query, key, value, a learned mask, parameters, the context's."""
+        inputs = {part: getattr(call, part) for part in self.operands}
         if call.attn_mask is not None and call.attn_mask.requires_grad:
             inputs["mask"] = call.attn_mask
         inputs |= self.parameters()
-        if self.backend.takes_context and self.context and self.context.given_input is not None:
-            inputs[INPUT] = self.context.given_input
+        if self.backend.takes_context and self.context:
+            inputs |= {} if self.context.given_input is None else {INPUT: self.context.given_input}
+            inputs |= {
+                name: each for name, each in shared_tensors(self.context.shared).items() if each.requires_grad
+            }
         return inputs
 
     @contextmanager
     def with_inputs(self, call: Call, inputs: Mapping[str, Tensor]) -> Iterator[tuple["Runner", Call]]:
         """This runner and the call with some inputs replaced. Parameters get their values back afterwards."""
         fields: dict[str, Any] = {field: inputs[part] for part, field in _FIELDS.items() if part in inputs}
-        runner = replace(self, backend=_with_input(self.backend, inputs[INPUT])) if INPUT in inputs else self
+        runner = self
+        if self.context is not None:
+            context = self.context.with_input(inputs.get(INPUT, self.context.given_input))
+            context.shared = with_tensors_by_path(context.shared, SHARED, inputs)
+            runner = replace(self, backend=self.backend.in_context(context))
         with ExitStack() as undo:
             for part in filter(is_parameter, inputs):
                 parameter = self.parameters()[part]
@@ -133,17 +180,11 @@ class Runner:
 
     def copy(self, dtype: torch.dtype | None = None) -> "Runner":
         """An uncompiled runner with parameters and a context of its own, in `dtype`."""
-        backend, device = self.backend, float64_device(self.device) if dtype == torch.float64 else self.device
-        if device != self.device:
-            backend = backend.isolated_copy()
-            if backend.module is not None:
-                backend.module.to(device)
-            if backend.context is not None and backend.context.given_input is not None:
-                backend = _with_input(backend, backend.context.input.to(device))
-        backend = backend.isolated_copy(dtype)
+        device = float64_device(self.device) if dtype == torch.float64 else self.device
+        backend = isolated(self.backend, device, dtype)
         if backend.module is not None and self.backend.module is not None:
             backend.module.train(self.backend.module.training)
-        return Runner(backend, device, self.autocast)
+        return Runner(backend, device, self.autocast, shared_by_reference=self.shared_by_reference)
 
     def widest_copy(self, call: Call) -> tuple["Runner", Call]:
         """Copies of this runner and the call in float64, or in float32 if the backend cannot run in that."""
@@ -152,6 +193,31 @@ class Runner:
             return wide, call.to(torch.float64)
         except Exception:
             return self.copy(torch.float32), call.to(torch.float32)
+
+
+def isolated(backend: Adapter, device: torch.device, dtype: torch.dtype | None = None) -> Adapter:
+    """A copy of a backend and of its context, in eval mode and outside the graph."""
+    twin = backend.in_context(None).isolated_copy()
+    if twin.module is not None:
+        twin.module.to(device).to(dtype)
+    return twin.in_context(backend.context and backend.context.replica(copier(device, dtype)))
+
+
+def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
+    """A function that copies a tensor out of its graph. The copy asks for a gradient if the tensor did."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        copy = tensor.detach().to(device, copy=True)
+        return copy.to(dtype).requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else copy
+
+    return copied
+
+
+def shared_tensors(shared: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """The floating-point tensors in `context.shared`, named as in `Results`."""
+    return {
+        name: tensor for name, tensor in tensors_by_path(shared, SHARED).items() if tensor.is_floating_point()
+    }
 
 
 def yardstick_of(variant: bool, reference: object) -> Yardstick:
@@ -166,6 +232,8 @@ def describe_part(part: str) -> str:
     """A key of `Results` as it reads after "the"."""
     if is_parameter(part):
         return f"gradient of the {part}"
+    if part.startswith(SHARED):
+        return f"gradient into {part}"
     return part if part == "output" else f"{part} gradient"
 
 
@@ -180,13 +248,8 @@ def on_device(call: Call, device: torch.device) -> Call:
     return Call._make(item.to(device) if isinstance(item, Tensor) else item for item in call)
 
 
-def _run(backend: Adapter, call: Call) -> Tensor:
-    return backend(call)
-
-
-def _with_input(backend: Adapter, tokens: Tensor) -> Adapter:
-    assert backend.context is not None
-    return backend.in_context(backend.context.with_input(tokens))
+def _run(backend: Adapter, call: Call, context: Context | None) -> Tensor:
+    return backend(call, context)
 
 
 def _strided(tensor: Tensor) -> Tensor:
@@ -198,10 +261,12 @@ class WrongShapeError(Exception):
     """The backend returned something other than a tensor of the output's shape."""
 
 
-def require_shape(output: object, shape: torch.Size) -> None:
+def require_shape(output: object, shape: torch.Size, backend: Adapter) -> None:
     if not isinstance(output, Tensor):
         raise WrongShapeError(f"It returns a {type(output).__name__}. Return the output tensor alone.")
     if output.shape != shape:
+        if backend.is_whole_module:  # it never sees the axis of the heads
+            output, shape = output[:, 0], shape[:1] + shape[2:]
         swapped = output.ndim == 4 and output.transpose(1, 2).shape == shape
         raise WrongShapeError(
             f"It returns shape {tuple(output.shape)} in place of {tuple(shape)}"
@@ -213,15 +278,18 @@ def first_call(site: str, backend: Adapter, call: Call) -> Tensor:
     """`backend(call)`, with a mistake in the user's code turned into a few lines that name it."""
     try:
         output = backend(call)
-        require_shape(output, torch.Size([*call.query.shape[:-1], call.value.shape[-1]]))
+        require_shape(output, torch.Size([*call.query.shape[:-1], call.value.shape[-1]]), backend)
     except (VitmaskError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         what = str(error) if isinstance(error, WrongShapeError) else f"{type(error).__name__}: {error}"
         is_square = call.query.shape[-2] == call.key.shape[-2]
+        query, key = tuple(call.query.shape), tuple(call.key.shape)
+        given = f"query {query} and key {key}, as (batch, heads, tokens, width)"
+        if backend.is_whole_module:
+            given = f"{tuple(call.value[:, 0].shape)}, as (batch, tokens, width)"
         raise AttentionError(
-            f"{backend.name}() does not fit {site}{place_of(error)}. {what}\nIt was given query "
-            f"{tuple(call.query.shape)} and key {tuple(call.key.shape)}, as (batch, heads, tokens, width). "
+            f"{backend.name}() does not fit {site}{place_of(error)}. {what}\nIt was given {given}. "
             + ("Fix it there." if is_square else f"That site pools or cross-attends: fix it, or {LEAVE_OUT}.")
         ) from error
     return output
@@ -240,16 +308,22 @@ def capture_calls(
 ) -> dict[str, Captured]:
     """The call that each site makes in `forward`. The model and its gradients stay as they are.
 
-    The pass is in eval mode, so that no statistics move. With a `loss`, the attention modules alone stay in
-    their own mode, so that they pass the dropout that they train with.
+    The pass is in eval mode, so that no statistics move. With a `loss`, the attention modules and their
+    dropout layers stay in their own mode, so that they pass the dropout that they train with. A module's
+    second call counts too, as "NAME#2", if it is computed in another way than the first.
     """
     captured: dict[str, Captured] = {}
     outputs: dict[str, Tensor] = {}
 
+    ways: dict[str, list[Hashable]] = {}
+
     def capture(site: str, backend: Adapter, call: Call) -> Tensor:
-        device = call.query.device
-        runner = Runner(backend.isolated_copy(), device, torch.is_autocast_enabled(device.type))
-        captured.setdefault(site, Captured(runner, detached(call).as_autocast_sees_it()))
+        device, known = call.query.device, ways.setdefault(site, [])
+        if (way := (getattr(backend.backend, "__self__", None), call.softmax_scale())) not in known:
+            known.append(way)
+        if (site := f"{site}#{known.index(way) + 1}".removesuffix("#1")) not in captured:
+            runner = Runner(isolated(backend, device), device, torch.is_autocast_enabled(device.type))
+            captured[site] = Captured(runner, detached(call).as_autocast_sees_it())
         outputs.setdefault(site, output := backend(call).clone())  # checkpointing calls again in backward
         return output.clone()
 
@@ -257,14 +331,17 @@ def capture_calls(
     swapped, training = attention_sites(model), {name for name in modules if modules[name].training and loss}
     with keeping_modes(model), observing(model, capture):
         model.eval()
-        if training and not swapped and model not in _SDPA_SITES:
+        if training and not swapped and model not in _STOCK_SITES:
             with torch.no_grad(), autocast_to(device, dtype):
                 forward()
-            _SDPA_SITES[model] = list(captured)
+            _STOCK_SITES[model] = list(ways)
             captured.clear()
             outputs.clear()
-        for name in training.intersection(swapped or _SDPA_SITES.get(model, ())):
+        for name in training.intersection(swapped or _STOCK_SITES.get(model, ())):
             modules[name].training = True
+            for child, layer in modules[name].named_children():
+                if isinstance(layer, nn.Dropout):
+                    layer.training = f"{name}.{child}".lstrip(".") in training
         with torch.set_grad_enabled(loss is not None), autocast_to(device, dtype):
             output = forward()
             value = loss(output) if loss else None

@@ -22,14 +22,22 @@ from vitmask.numerics.checks.harness import (
     Skipped,
     crash,
     move_parameters,
+    options_of,
     refusal,
 )
 from vitmask.numerics.checks.report import Grade
-from vitmask.numerics.faults import Fault, wrong_dropout, wrong_gradient, wrong_softmax_axis
+from vitmask.numerics.faults import (
+    Fault,
+    side_results,
+    wrong_dropout,
+    wrong_gradient,
+    wrong_side_output,
+    wrong_softmax_axis,
+)
 from vitmask.numerics.judge import Judgement, Parts, Verdict, judge
 from vitmask.numerics.mistakes import Cause, explain_output, factor_between
 from vitmask.numerics.precision import HALF
-from vitmask.numerics.runner import Results, WrongShapeError, describe_part, random_upstream
+from vitmask.numerics.runner import SHARED, Results, Runner, WrongShapeError, random_upstream
 
 _PASSED = Outcome(Grade.PASS)
 _ROUNDS = "It loses precision: it computes in fewer bits than its inputs have, as in TF32 or after a cast."
@@ -61,11 +69,17 @@ def agrees(
         is_half = call.value.dtype in HALF
         try:
             runner = replace(harness.runner(call), strided=strided)
-            found = judge(runner, call, parts=parts, may_round=harness.rounds or is_half)
+            found = judge(runner, call, parts=parts, may_round=harness.rounds or is_half, lazy=True)
         except WrongKernelError:
             raise
         except Exception as error:
-            if isinstance(error, REFUSALS) or (optional and not isinstance(error, WrongShapeError)):
+            # Nothing says what a variant should do at a shape that its site may never have.
+            is_foreign = harness.variant and bool(options_of(call) & {"other shapes", "enable_gqa"})
+            if (
+                isinstance(error, REFUSALS)
+                or is_foreign
+                or (optional and not isinstance(error, WrongShapeError))
+            ):
                 refused.append((label, error))
                 continue
             failure = crash(error)
@@ -76,7 +90,7 @@ def agrees(
         if found.verdict == Verdict.WITHIN_BUDGET or is_known:
             if call.key.shape[-2] > 1:  # one key has no query gradient to be relative to
                 errors.append(found.culprit.error)
-        elif (outcome := _graded(harness, found, label, only_warn, if_not_finite)).grade == Grade.FAIL:
+        elif (outcome := _graded(runner, found, label, only_warn, if_not_finite)).grade == Grade.FAIL:
             return outcome
         else:
             warning = warning or outcome
@@ -87,38 +101,40 @@ def agrees(
     return Outcome(Grade.PASS, f"error {max(errors):.0e}" + (f"; refuses {labels}" if labels else ""))
 
 
-def _graded(harness: Harness, found: Judgement, label: str, only_warn: bool, if_not_finite: str) -> Outcome:
+def _graded(runner: Runner, found: Judgement, label: str, only_warn: bool, if_not_finite: str) -> Outcome:
     """A result beyond the budget as a warning or a failure, with its likely cause."""
     (part, error, used), dtype = found.culprit, found.oracle.call.value.dtype
-    against_itself = harness.yardstick == "itself"
+    against_itself = runner.yardstick == "itself"
     symptom = f"is off by {error:.1e}, {used:,.1f} times the rounding budget"
     if found.verdict == Verdict.NOT_FINITE:
         grade, symptom = Grade.WARN if only_warn or against_itself else Grade.FAIL, "is not finite"
-        cause = Cause(_OVERFLOWS) if only_warn else _cause(harness, found) or Cause(if_not_finite)
+        cause = Cause(_OVERFLOWS) if only_warn else _cause(runner, found) or Cause(if_not_finite)
     elif found.verdict == Verdict.COARSER_ROUNDING or only_warn:
         rounds = "It loses precision." if against_itself else _ROUNDS
         grade, cause = Grade.WARN, Cause(_ROUNDS_IN_HALF if dtype in HALF else rounds)
     elif against_itself:
         grade, cause = Grade.FAIL, Cause(f"It computes something else in {dtype}.")
     else:
-        grade, cause = Grade.FAIL, _cause(harness, found) or Cause()
-    detail = f"{cause} With {label}, the {describe_part(part)} {symptom}.".strip()
+        grade, cause = Grade.FAIL, _cause(runner, found) or Cause()
+    detail = f"{cause} With {label}, the {runner.describe(part)} {symptom}.".strip()
     return Outcome(grade, detail, cause if cause.wording else (label, part, found.verdict))
 
 
-def _cause(harness: Harness, found: Judgement) -> Cause | None:
+def _cause(runner: Runner, found: Judgement) -> Cause | None:
     part = found.culprit.part
     actual, truth = found.results[part].double(), found.oracle.truth[part]
-    if part == "output" and not harness.variant:
+    if part == "output" and not runner.backend.variant:
         return explain_output(found.oracle.call.to(torch.float64), actual, truth)
     if not actual.isfinite().all():
         return None
     if part == "output":
         return Cause("It differs from its reference.")
     if not actual.any():
-        return Cause(f"No gradient reaches the {part}: a path is detached.")
+        return Cause(
+            f"No gradient reaches {'' if part.startswith(SHARED) else 'the '}{part}: a path is detached."
+        )
     if (factor := factor_between(actual, truth, share=0.05)) is not None:
-        wrong = f"The backward pass is wrong: the {describe_part(part)} is"
+        wrong = f"The backward pass is wrong: the {runner.describe(part)} is"
         return Cause(wrong + " {:.6g} times what it should be.", factor)
     return Cause("The output is right, so the backward pass is wrong or part of the path is detached.")
 
@@ -175,28 +191,32 @@ def backward_matches_forward(harness: Harness, cases: Cases) -> Outcome:
             continue  # randomness that a seed does not reach cannot be differenced
         if not any(results[part].any() for part in results if part != "output"):
             return _failure("No input gets a gradient: the output is detached.")
-        if fault := wrong_gradient(own, call, random_upstream(call)):
+        if fault := wrong_gradient(own, call, random_upstream(call)) or wrong_side_output(own, call):
             return _outcome_of(fault)
         if is_plain:
-            idle = [part for part in own.parameters() if not results[part].any()]
+            gradients = [results, *(found for _, found in side_results(own, call).values())]
+            idle = [part for part in own.parameters() if not any(found[part].any() for found in gradients)]
     return _warning(f"The {idle[0]} has no effect, so it cannot learn.") if idle else _PASSED
 
 
 def masked_keys_have_no_influence(harness: Harness, cases: Cases) -> Outcome:
+    """Not on other tokens, that is: a padded token's own output may depend on it, as in a whole module."""
     hidden = ~cases.padding().mT  # (2, 1, S, 1)
     for call in list(_accepted(harness, *_padded_calls(cases))):
         key, value = (torch.where(hidden, 5 * cases.noise(*given.shape), given) for given in call[1:3])
-        before, after = map(harness.differentiate, (call, call._replace(key=key, value=value)))
-        if not _same(after["output"], before["output"]):
-            return _failure("Changing the keys and values that the mask blocks changes the output.")
-        if not all(_same(before[part] * ~hidden, before[part]) for part in ("key", "value")):
-            return _failure("Keys or values that the mask blocks receive gradient.")
+        upstream, changed = random_upstream(call) * ~hidden, call._replace(key=key, value=value)
+        before, after = (harness.differentiate(each, upstream) for each in (call, changed))
+        blocked = "tokens" if harness.is_whole_module else "keys and values"
+        if not _same(after["output"] * ~hidden, before["output"] * ~hidden):
+            return _failure(f"Changing the {blocked} that the mask blocks changes the output.")
+        if not all(_same(before[part] * ~hidden, before[part]) for part in {"key", "value"} & before.keys()):
+            return _failure(f"The {blocked} that the mask blocks receive gradient.")
     return _PASSED
 
 
 def images_do_not_mix(harness: Harness, cases: Cases) -> Outcome:
     for call in _accepted(harness, cases.call(), *_padded_calls(cases)):
-        before = harness.differentiate(call)
+        before = (runner := harness.runner(call)).differentiate(call)
         for changed, watched in ((0, 1), (1, 0)):
             other, upstream = call.cloned(), random_upstream(call)
             for tensor in (*other[:3], upstream):
@@ -204,9 +224,11 @@ def images_do_not_mix(harness: Harness, cases: Cases) -> Outcome:
             if other.attn_mask is not None:
                 other.attn_mask[changed] = other.attn_mask[changed].flip(-1)
             after = harness.differentiate(other, upstream)
-            for part in ("output", "query", "key", "value"):
+            for part in ("output", *runner.operands):
                 if not _same(after[part][watched].nan_to_num(), before[part][watched].nan_to_num()):
-                    return _failure(f"Changing one image of a batch changes another's {describe_part(part)}.")
+                    return _failure(
+                        f"Changing one image of a batch changes another's {runner.describe(part)}."
+                    )
     return _PASSED
 
 
@@ -221,7 +243,12 @@ def fully_masked_rows(harness: Harness, cases: Cases) -> Outcome:
                 "A fully masked row gives NaN gradients behind a finite output: it is repaired after the "
                 "softmax. Repair it before, as vitmask.masked_softmax does."
             )
-        if (results["output"] * ~valid.mT).any():
+        # A row that attends to nothing may still hold a bias or its own value, but not what others have.
+        changed = call._replace(value=torch.where(valid.mT, -2 * call.value, call.value))
+        empty = results["output"] * ~valid.mT
+        if empty.any() and not (
+            harness.variant and _same(harness.differentiate(changed)["output"] * ~valid.mT, empty)
+        ):
             return _warning("A fully masked row attends to the keys it may not see, and is not zero.")
     return _PASSED
 
@@ -229,13 +256,16 @@ def fully_masked_rows(harness: Harness, cases: Cases) -> Outcome:
 def nan_in_padding(harness: Harness, cases: Cases) -> Outcome:
     for call in _accepted(harness, *_padded_calls(cases), refusals=Exception):
         key, value = (given.masked_fill(~cases.padding().mT, torch.nan) for given in call[1:3])
-        if not _is_finite(harness.differentiate(call._replace(key=key, value=value))):
+        results = harness.differentiate(call._replace(key=key, value=value))
+        if harness.is_whole_module:  # the padding is in its queries too, and so in its weights' gradients
+            results = {"output": results["output"].masked_fill(~cases.padding().mT, 0)}
+        if not _is_finite(results):
             return _warning("NaN in masked keys or values leaks into the results.")
     return _PASSED
 
 
 def real_nan_shows(harness: Harness, cases: Cases) -> Outcome:
-    for name in ("query", "key", "value"):
+    for name in harness.runner(cases.call()).operands:
         call = cases.call()
         getattr(call, name)[0, 0, 3] = torch.nan
         if not harness.differentiate(call)["output"].isnan().any():

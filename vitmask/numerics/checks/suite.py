@@ -10,25 +10,26 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention.adapter import Adapter, name_of
+from vitmask.attention.adapter import Adapter, is_class, is_whole_module
 from vitmask.attention.call import Backend, Call
 from vitmask.attention.context import Context, Site
 from vitmask.attention.observing import observing
 from vitmask.attention.registry import Attention
-from vitmask.attention.swap import track_tokens
+from vitmask.attention.swap import set_progress, track_tokens
 from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics.checks import properties
 from vitmask.numerics.checks.cases import Case, Cases
-from vitmask.numerics.checks.harness import Check, Harness, Outcome, crash, options_of
+from vitmask.numerics.checks.harness import STEP, STEPS, Check, Harness, Outcome, crash, options_of, title_of
 from vitmask.numerics.checks.properties import agrees
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.judge import Parts
 from vitmask.numerics.precision import HALF, dtype_name, float64_device, without_side_effects, without_tf32
-from vitmask.numerics.probes import probe
+from vitmask.numerics.probes import Measurement, probe
 from vitmask.numerics.runner import first_call
 from vitmask.targets import place_of
 
 _MAX_HEADS = 64
+_USUAL_MODULE = Site("attn", 1, 4, heads=12, head_dim=8, dim=96)  # 12 heads can be grouped in most ways
 _IN_MODEL = "in the model"
 _OVERFLOW = "The exponential overflows or underflows: subtract each row's maximum from its scores first."
 _UNCHECKED = (
@@ -51,6 +52,8 @@ _COMPARISONS: dict[str, Check] = {
 }
 _OPTION_CHECKS = _COMPARISONS.keys() - {"extreme scores", "very negative bias"}
 _SOFTMAX_ONLY = ("dropout_p", "very negative bias", "float64")
+# A whole module makes its own queries and keys, and is given only tokens and a mask.
+_SDPA_ONLY = {"softmax axis", *_COMPARISONS} - {"boolean masks", "float masks"}
 _BACKWARD = "backward agrees with forward"
 _INVARIANTS: dict[str, Check] = {
     "repeatable": properties.repeatable,
@@ -86,11 +89,14 @@ def check_attention(
             with itself in float64, and its backward pass with finite differences.
         strict: A warning also clears the report's `ok`.
         reference: A plain implementation that defines what is right, in place of softmax attention.
-        site: Check at these heads and this head width only.
+        site: Check at this site's heads and head width only. The sites before it run first.
     """
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if site is None and is_class(fn) and is_whole_module(fn):
+        site = _USUAL_MODULE
     harness = Harness(fn, device, variant, reference, site)
-    cases = Cases(float64_device(device), torch.float32, *((site.heads, site.head_dim) if site else ()))
+    shape = () if site is None else (1, site.dim) if harness.is_whole_module else (site.heads, site.head_dim)
+    cases = Cases(float64_device(device), torch.float32, *shape)
     return _report(harness, _run_checks(harness, cases), strict)
 
 
@@ -100,23 +106,28 @@ def check_in_model(
     """`check_attention` for a backend that is put into a model. `forward` runs that on a few images."""
     device, sites = next(model.parameters()).device, attention.put_into(model)
     harness = Harness(attention.backend, device, attention.variant, attention.reference)
-    seen: list[tuple[Context | None, Call]] = []
+    if attention.is_stock:
+        return _check_stock(model, forward, device, strict)
+    seen: list[tuple[Context, Call]] = []
 
     def observe(site: str, backend: Adapter, call: Call) -> Tensor:
-        if site in sites:
+        if site in sites and backend.context is not None:
             seen.append((backend.context, call))
         return first_call(site, backend, call)
 
     track_tokens(model)
+    set_progress(model, STEP, STEPS)
     try:
         with observing(model.train(), observe):
             forward()
     except AttentionError as error:
         return _report(harness, [Finding(_IN_MODEL, Grade.FAIL, str(error))], strict)
 
-    context, first = seen[0]
-    assert context is not None
-    harness.site = context.site
+    # The second site, if it is like the first, is the first that can read `context.shared`.
+    (context, first), *later = seen
+    harness.site, harness.earlier = context.site, []
+    if context.shared and later and later[0][1].value.shape == first.value.shape:
+        harness.site, harness.earlier = later[0][0].site, [context.site]
     with suppress(AttentionError):  # with no one grid, the harness makes one up
         harness.layout = context.prefix_tokens, context.grid
     options = {option for _, call in seen for option in options_of(call)}
@@ -124,21 +135,41 @@ def check_in_model(
     heads, (tokens, width) = first.query.shape[-3], first.key.shape[-2:]
     findings = _run_checks(harness, Cases(float64_device(device), torch.float32, heads, width, tokens))
 
-    shapes = " and ".join(dict.fromkeys(str(tuple(call.query.shape)) for _, call in seen))
-    summary = f"{len(sites)} sites; query {shapes}; {', '.join(sorted(options)) or 'no options'}"
+    given, axes = ("input", (0, 2, 3)) if harness.is_whole_module else ("query", range(first.query.ndim))
+    shapes = " and ".join(
+        dict.fromkeys(str(tuple(call.query.shape[axis] for axis in axes)) for _, call in seen)
+    )
+    summary = f"{len(sites)} sites; {given} {shapes}; {', '.join(sorted(options)) or 'no options'}"
     has_failed = any(finding.grade == Grade.FAIL for finding in findings)
-    problem = None if has_failed else _probed(model, forward, sites)
+    measured = {} if has_failed else _probed(model, forward)
+    problem = _first_problem(
+        {site: found for site, found in measured.items() if site.partition("#")[0] in sites}
+    )
     return _report(harness, [problem or Finding(_IN_MODEL, Grade.PASS, summary), *findings], strict)
 
 
-def _probed(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
-    """The first problem that a probe finds at any site. The other checks took the first site's shape."""
+def _check_stock(
+    model: nn.Module, forward: Callable[[], Tensor], device: torch.device, strict: bool
+) -> CheckReport:
+    """With no backend to take out of the model, only the probes can judge its attention."""
+    if not (measured := _probed(model.train(), forward)):
+        finding = Finding(_IN_MODEL, Grade.SKIPPED, "It has no softmax attention that vitmask recognises.")
+    else:
+        finding = _first_problem(measured) or Finding(_IN_MODEL, Grade.PASS, f"{len(measured)} sites")
+    return CheckReport("stock", str(device), (finding,), strict)
+
+
+def _probed(model: nn.Module, forward: Callable[[], Tensor]) -> dict[str, Measurement]:
+    """A probe of every site, with a random upstream gradient. The other checks take one site's shape."""
     with without_tf32():
-        measured = probe(model, forward, torch.float32)
+        return probe(model, forward, torch.float32, loss=lambda output: None)
+
+
+def _first_problem(measured: dict[str, Measurement]) -> Finding | None:
     for site, found in measured.items():
-        if site in sites and found["fault"]:
+        if found["fault"]:
             return Finding(_IN_MODEL, Grade.FAIL, f"At {site}: {found['fault']}")
-        if site in sites and (used := float(found["budget_used"] or 0)) > 1:
+        if (used := float(found["budget_used"] or 0)) > 1:
             detail = f"At {site}: Its {found['worst']} is {used:,.1f} times the rounding budget."
             return Finding(_IN_MODEL, Grade.WARN if found.get("is_rounding") else Grade.FAIL, detail)
     return None
@@ -147,7 +178,7 @@ def _probed(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -
 def _report(harness: Harness, findings: list[Finding], strict: bool) -> CheckReport:
     hint, yardstick = "", "float64"
     if harness.reference is not None:
-        yardstick = f"{name_of(harness.reference)} in float64"
+        yardstick = f"{title_of(harness.reference)} in float64"
     elif harness.variant:
         hint, yardstick = _UNCHECKED, "itself in float64"
     elif any(finding.name == "output" and finding.grade == Grade.FAIL for finding in findings):
@@ -168,14 +199,14 @@ def _run_checks(harness: Harness, cases: Cases) -> list[Finding]:
     except WrongKernelError as wrong:
         return [Finding("runs", Grade.FAIL, str(wrong))]
     assert error is not None
-    if isinstance(error, AttentionError) and harness.shared is None:  # the class cannot be built or called
+    if isinstance(error, AttentionError) and harness.instance is None:  # the class cannot be built or called
         raise error
     where = f"On inputs of shape {tuple(shapes[0].call().query.shape)}{place_of(error)}"
     return [Finding("runs", Grade.FAIL, f"{where}: {crash(error).detail}")]
 
 
 def _findings(harness: Harness, cases: Cases, usable: list[torch.dtype]) -> list[Finding]:
-    table = _Table(harness, cases)
+    table, widest = _Table(harness, cases), torch.float64 if torch.float64 in usable else cases.dtype
     if harness.yardstick == "itself":
         table.skip("softmax formula", "It is meant to differ, and has no reference.")
         table.check("softmax axis", properties.softmax_axis)
@@ -198,7 +229,9 @@ def _findings(harness: Harness, cases: Cases, usable: list[torch.dtype]) -> list
         if name == _BACKWARD and basics[1:] == [Grade.FAIL]:
             table.skip(name, "It needs `gradients` to pass.")
         else:
-            table.check(name, check, torch.float64 if name == _BACKWARD and torch.float64 in usable else None)
+            table.check(name, check, widest if name == _BACKWARD else None)
+    if is_sound and harness.earlier and harness.runner(cases.call()).context is not None:
+        table.check("first site", partial(_at_first_site, widest=widest))
     for name, check in _HAZARDS.items():
         table.check(name, check, on_crash=Grade.WARN)
     if not is_sound:
@@ -230,7 +263,7 @@ class _Table:
         self, name: str, check: Check, dtype: torch.dtype | None = None, on_crash: Grade = Grade.FAIL
     ) -> Grade:
         harness = self.harness
-        if harness.variant and name in _SOFTMAX_ONLY:
+        if (harness.variant and name in _SOFTMAX_ONLY) or (harness.is_whole_module and name in _SDPA_ONLY):
             return Grade.SKIPPED
         if name in harness.left_out:
             return self.skip(name, harness.left_out[name])
@@ -277,6 +310,15 @@ def _in_arithmetic(harness: Harness, cases: Cases, names: set[str], autocast: bo
         harness.autocast = False
 
 
+def _at_first_site(harness: Harness, cases: Cases, widest: torch.dtype) -> Outcome:
+    """The other checks ran where `context.shared` is read. This one runs where it is first filled."""
+    with harness.at_first_site():
+        ordinary = agrees(harness, [Case("nothing shared yet", cases.call())])
+        if ordinary.grade == Grade.FAIL:
+            return ordinary
+        return properties.backward_matches_forward(harness, cases.in_dtype(widest))
+
+
 def _ordinary(harness: Harness, cases: Cases, parts: Parts) -> Outcome:
     # With no reference, nothing says that a variant has a result at every shape, as top-k has not.
     return agrees(harness, cases.ordinary(), parts, optional=harness.yardstick == "itself")
@@ -289,14 +331,14 @@ def _masked(harness: Harness, cases: Cases, masked: list[Case]) -> Outcome:
 
 def _shapes_to_try(harness: Harness, cases: Cases) -> Iterator[Cases]:
     """Heads and widths to try. An instance with parameters fits one shape, which is among their sizes."""
-    parameters = harness.shared.parameters() if harness.shared else {}
+    parameters = harness.instance.parameters() if harness.instance else {}
     if cases.heads or not parameters:
         yield cases
-        if harness.shared is None and not cases.heads:  # a class may refuse the usual shape
+        if harness.instance is None and not cases.heads:  # a class may refuse the usual shape
             yield replace(cases, heads=4, width=64)
         return
     sizes = sorted({size for parameter in parameters.values() for size in parameter.shape}, reverse=True)
-    for heads in (3, *(size for size in sizes if size <= _MAX_HEADS)):
+    for heads in (1,) if harness.is_whole_module else (3, *(size for size in sizes if size <= _MAX_HEADS)):
         for width in dict.fromkeys((32, *sizes, *(size // heads for size in sizes if size % heads == 0))):
             yield replace(cases, heads=heads, width=width)
 

@@ -19,14 +19,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
+from vitmask.attention._compat import tensors_in
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Call
+from vitmask.attention.handwritten.deferred import Deferred
 from vitmask.attention.interceptor import Interceptor
 from vitmask.attention.observing import observing
 from vitmask.attention.sites import is_in_backend
 from vitmask.attention.swap import attention_sites
-from vitmask.numerics._compat import map_tensors, tensors_in
+from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.judge import rms
 from vitmask.numerics.mistakes import SDPA, Mistake
 from vitmask.numerics.precision import noise_like, reseed, seeded, without_side_effects, without_tf32
@@ -181,6 +183,8 @@ class Trace:
         return hooks
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+        if any(isinstance(tensor, Deferred) for tensor in tensors_in((args, kwargs))):
+            return None  # a layer inside swapped attention, such as its dropout, which the backend stands for
         tokens = _first_float((args, kwargs))
         if self.with_gradients and type(tokens) is Tensor and tokens.requires_grad:
             # A view of its own gets the gradient that comes through this module, and no other.
@@ -195,6 +199,8 @@ class Trace:
         return Inputs(args, kwargs) if self.with_gradients else None
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if all(call.module is not module for call, _ in self.open_calls):
+            return
         call, draws_before = self.open_calls.pop()
         while call.module is not module:  # a child raised, and this module caught it
             call, draws_before = self.open_calls.pop()
@@ -349,4 +355,4 @@ def _fields(output: Any) -> Any:
 def _first_float(value: Any) -> Tensor | None:
     """The tensor that stands for a module's input or output: the tokens, not a mask or the weights."""
     floats = (found for found in tensors_in(value) if found.is_floating_point() and not found.is_nested)
-    return next(floats, None)
+    return next((found for found in floats if not isinstance(found, Deferred)), None)
