@@ -119,7 +119,13 @@ def test_a_variant_starts_from_the_librarys_own_features(root, tmp_path, capfd):
         "model.grad_checkpointing=true",
         "model.drop_path_rate=0.1",
     ]
-    run = train(tmp_path / "run", *starting_from(hub, root), *changes, "attention=value_residual")
+    run = train(
+        tmp_path / "run",
+        *starting_from(hub, root),
+        *changes,
+        "attention=value_residual",
+        "optim.layer_decay=0.5",
+    )
     assert "a new head for 3 classes" in capfd.readouterr().out
     ours = load_model(run)
     assert ours.config.drop_path_rate == 0.1

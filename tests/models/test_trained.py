@@ -189,10 +189,16 @@ TORCHVISION += ["model.num_layers=1", "model.num_heads=1"]
 OWN = ROOT / "tests" / "attention"
 
 
+def test_torchvisions_models_need_no_naming(root, tmp_path, capfd):
+    run = train(tmp_path / "run", *TORCHVISION, "trainer.max_steps=1")
+    assert main(["export", str(run), str(tmp_path / "export")]) == 0
+    torch.testing.assert_close(load_model(tmp_path / "export").state_dict(), checkpoint(run)["state_dict"])
+    assert len(predicted(capfd, tmp_path / "export", next(root.glob("val/*/*")))) == 1 + 5
+
+
 @pytest.mark.parametrize(
     ("overrides", "arguments", "hint"),
     [
-        (TORCHVISION, {}, None),
         ([*own("model", "Net", width=12), "model.depth=null"], {"model": Net}, "model=Net"),
         (
             [f"attention={OWN / 'test_passes.py'}:OneKeyHead"],

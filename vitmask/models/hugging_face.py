@@ -101,7 +101,9 @@ def build(name: str, arguments: dict[str, Any], outputs: int) -> nn.Module:
         ) from error
     names = (name for name, _ in model.named_parameters())
     spared = {name for name in names if any(part in name for part in ("token", "position_"))}
-    vars(model).update(img_size=size, no_weight_decay=spared.copy)
+    head = tuple(name for name, _ in model.named_children() if "classifier" in name or "head" in name)
+    # Under timm's names, where its optimisers and our preprocessing look.
+    vars(model).update(img_size=size, no_weight_decay=spared.copy, pretrained_cfg={"classifier": head})
     if inner.supports_gradient_checkpointing:
         enable = inner.activation_checkpointing_enable
         vars(model)["set_grad_checkpointing"] = partial(enable, {"use_reentrant": False})

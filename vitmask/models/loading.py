@@ -40,7 +40,11 @@ def choose_design(
     """The model settings that rebuild the architecture: the user's, over those that came with the weights."""
     chosen = {key: value for key, value in model.changed().items() if key not in _NOT_ARCHITECTURE}
     chosen["name"] = model.name
-    if image_size and not model.target:
+    stored = weights.design if weights else {}
+    # Under its own name a model keeps its settings. Under another, a misfit must show as one.
+    same_model = weights and stored.get("name") == model.name and not weights.hugging_face
+    follows = (same_model or (model.follow_weights and stored)) and (not model.target or "_target_" in stored)
+    if image_size and not model.target and not (follows and "_target_" in stored):
         size = image_size if isinstance(image_size, int) else list(image_size)
         if chosen.setdefault("img_size", size) != size:
             raise ConfigError(
@@ -48,10 +52,7 @@ def choose_design(
             )
     if weights is None:
         return chosen
-    stored = weights.design
-    # Under its own name a model keeps its settings. Under another, a misfit must show as one.
-    same_model = stored.get("name") == model.name and not weights.hugging_face
-    if not (same_model or (model.follow_weights and stored)) or (model.target and "_target_" not in stored):
+    if not follows:
         return weights.required | chosen
     design = stored | chosen | {"name": stored["name"]}
     trusted = {*targets_in(chosen), *(["_target_"] if torchvision_builder(design.get("_target_")) else [])}
