@@ -15,6 +15,7 @@ from vitmask.distributed.devices import find_hardware
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import WeightsError
 from vitmask.models.weights import read_weights
+from vitmask.settings import DataSettings
 from vitmask.training.job import Job
 from vitmask.training.setup import load_inputs, set_up
 
@@ -30,7 +31,7 @@ def predict(job: Job, files: list[Path], top: int) -> Iterator[list[Guess]]:
     if not weights.outputs:
         raise WeightsError(f"{weights.source} has no classifier. Fine-tune it with `vitmask train` first.")
     if "_target_" in weights.design and not settings.data.image_size:  # only a library's design has the size
-        sized = settings.data.model_copy(update={"image_size": weights.preprocessing["size"]})
+        sized = DataSettings.parse(settings.data.plain() | {"image_size": weights.preprocessing["size"]})
         job = replace(job, settings=settings.model_copy(update={"data": sized}))
     attention, _ = load_inputs(job)
     dataset = open_images(files, weights.outputs, settings.data.max_pixels)
