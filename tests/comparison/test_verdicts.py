@@ -128,6 +128,7 @@ LOST = {"lost": "query gradient", "lost_error": 0.25, "better": "masked_safe", "
         (BEYOND | {"is_rounding": False}, "bug", "in bf16, and not by rounding"),
         (BEYOND | {"is_rounding": False, "judged_against": "reference"}, "bug", "its reference"),
         (BEYOND | {"is_rounding": False, "judged_against": "itself"}, "precision", "in float32"),
+        (BEYOND | {"judged_against": "itself", "max_score": None}, "precision", "in float32"),
         (BEYOND | {"is_rounding": True}, "precision", "as masked_safe does"),
         (BEYOND | {"is_rounding": True, "dtype": "float32"}, "precision", "TF32"),
         (BEYOND | {"is_rounding": True} | LOST, "precision", "query gradient is off by 25%"),

@@ -267,9 +267,10 @@ def _beyond_budget(found: evidence.BeyondBudget) -> Wording:
     else:
         right = "It is right in float32" if in_float32.budget_used <= 1 else "Its formula is right"
     score = found.reading.figures["max_score"]
+    scores = "" if score is None else f", with scores up to {score:{',.0f' if score >= 10 else '.2g'}}"
     explanation = (
-        f"{right}, but in {dtype} its {deviation.worst} is off by {_budgets(deviation)}, with scores up to "
-        f"{score:{',.0f' if score >= 10 else '.2g'}}.{_YARDSTICKS[against]}"
+        f"{right}, but in {dtype} its {deviation.worst} is off by {_budgets(deviation)}{scores}."
+        f"{_YARDSTICKS[against]}"
     )
     finding = f"the formula is right, but in {dtype} {_error(deviation)}, which is more than rounding needs"
     if dtype == "float32":

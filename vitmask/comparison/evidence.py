@@ -193,17 +193,19 @@ class Sound(Measured):
 def judge_numerics(group: Group) -> dict[str, Evidence]:
     """Each arm's evidence: its own probes, and then its scale and first output beside the baseline's."""
     found = {backend: _from_probes(runs) for backend, runs in group.arms.items()}
+    if (baseline := group.baseline) is None or baseline not in found:
+        return found
     right = [backend for backend in found if found[backend].has_softmax_formula]
-    for backend in right if group.baseline in right else []:
-        if scale := _other_scale(group.arms[backend], group.arms[group.baseline]):
-            if _is_same_scale(scale.reading.figures["scale"], 1):  # so the baseline is the odd one
-                found[group.baseline] = OtherScale(scale.other.run, scale.other, scale.reading)
+    for backend in right if baseline in right else []:
+        if scale := _other_scale(group.arms[backend], group.arms[baseline]):
+            if _is_one(scale.reading.figures["scale"]):  # so the baseline is the odd one
+                found[baseline] = OtherScale(scale.other.run, scale.other, scale.reading)
             else:
                 found[backend] = scale
-    if group.baseline in found and found[group.baseline].is_softmax:
+    if found[baseline].is_softmax:
         for backend, runs in group.arms.items():
             if found[backend].is_softmax:
-                found[backend] = _other_output(runs, group.arms[group.baseline]) or found[backend]
+                found[backend] = _other_output(runs, group.arms[baseline]) or found[backend]
     return found
 
 
@@ -275,18 +277,20 @@ def _other_scale(runs: list[Run], baseline: list[Run]) -> OtherScale | None:
     if len(first) != len(right) or _have_other_models(run, other):
         return None
     for ours, theirs in zip(first, right, strict=True):
-        scales, scores = (
-            [each.figures.get(key) for each in (ours, theirs)] for key in ("scale", "max_score")
-        )
-        if all((*scales, *scores)) and not _is_same_scale(*scales):
-            expected, seen = math.log(abs(scales[0] / scales[1])), math.log(scores[0] / scores[1])
-            if abs(seen - expected) < abs(seen):
-                return OtherScale(run, ours, theirs)
+        scales, scores = _ratio(ours, theirs, "scale"), _ratio(ours, theirs, "max_score")
+        if not _is_one(scales) and abs(math.log(scores / scales)) < abs(math.log(scores)):
+            return OtherScale(run, ours, theirs)
     return None
 
 
-def _is_same_scale(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_SCALE_TOLERANCE)
+def _ratio(ours: Reading, theirs: Reading, figure: str) -> float:
+    """How many times as large our figure is. It is 1, which is no evidence, if either lacks it."""
+    one, other = ours.figures.get(figure), theirs.figures.get(figure)
+    return abs(one / other) if one and other else 1.0
+
+
+def _is_one(scale: float) -> bool:
+    return math.isclose(scale, 1, rel_tol=_SCALE_TOLERANCE)
 
 
 def _readings(run: Run, row: Row) -> list[Reading]:

@@ -2,23 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
 from vitmask.attention.call import Call
 from vitmask.attention.context import Grid, Site
 from vitmask.attention.tokens import TokenTracker
-from vitmask.data.dataset import Dataset
-from vitmask.data.decoding import UnreadableImageError, decode
+from vitmask.data.factory import open_images
 from vitmask.distributed.cluster import RankAddress
 from vitmask.distributed.devices import find_hardware
 from vitmask.distributed.ranks import Ranks
-from vitmask.errors import AttentionError, ConfigError, DataError
+from vitmask.errors import AttentionError, ConfigError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.attention_weights import NO_WEIGHTS, attention_weights, mean_distance, mean_entropy
 from vitmask.numerics.runner import Captured, Runner, capture_calls
@@ -42,8 +39,7 @@ def measure_maps(
     count = len(dataset.val.labels)
     indices = range(len(files)) if files else range(0, count, -(-count // _USUAL_IMAGES))
     if files:
-        classes = weights.classes or list(map(str, range(weights.outputs or 1)))
-        dataset = Dataset("Your images", "files", classes, None, _Files(files, settings.data.max_pixels))
+        dataset = open_images(files, weights.outputs or 1, settings.data.max_pixels)
     ranks = Ranks(find_hardware(settings.trainer, None), RankAddress())
     setup = set_up(job, ranks, attention, dataset, weights)
     module, data = setup.module, setup.data
@@ -115,27 +111,3 @@ def _site_maps(
     patches = mean_distance(weights[..., prefix:, prefix:], context.positions.to(weights.device), every_row)
     distance, entropy = patches * height / rows, mean_entropy(weights, every_row)
     return SiteMaps(shown.numpy(force=True), place, distance.numpy(force=True), entropy.numpy(force=True))
-
-
-@dataclass(frozen=True)
-class _Files:
-    """The user's image files, as a split with no labels."""
-
-    files: list[Path]
-    max_pixels: int
-
-    @property
-    def labels(self) -> np.ndarray:
-        return np.zeros(len(self.files), np.int64)
-
-    def name(self, index: int) -> str:
-        return self.files[index].name
-
-    def pixels(self, index: int, seed: int = 0) -> np.ndarray:
-        try:
-            return decode(self.files[index].read_bytes(), self.max_pixels)
-        except UnreadableImageError as error:
-            raise DataError(f"Cannot read {self.files[index]}: {error}. Leave it out.") from None
-
-    def fingerprint(self) -> str:
-        return ""

@@ -73,7 +73,7 @@ class ViTClassifier(LightningModule):
         self.scores: dict[str, float] = {}  # of the last validation
         # Set by a loop that reads `step_result` itself, some steps late. After a NaN the weights wait for it.
         self.is_read_later = False
-        self.progress: tuple[int, float] | None = None  # the steps done and their total, as the backends know
+        self.progress: tuple[int, Any] | None = None  # the steps done and their total, as the backends know
         self._losses: list[dict[str, Tensor]] = []  # of each accumulated pass, by the name that is logged
         self._sums: dict[str, Tensor] = {}
         self._nan_so_far: Tensor | float = 0.0
@@ -307,4 +307,5 @@ def _compiled(model: nn.Module, backend: str | None) -> Callable[[Any], Tensor] 
         raise ConfigError(
             f"torch.compile has no backend {backend}. Set trainer.compile=true, or {some_of(known)}."
         )
-    return torch.compile(model, backend=backend).__call__  # the module would be registered as a child
+    compiled: Any = torch.compile(model, backend=backend)
+    return compiled.__call__  # the module itself would be registered as a child

@@ -81,7 +81,7 @@ class DryRun:
     kernels: dict[str, str]  # for each site that was reached
     sites: list[str]  # those of them that have the backend; the others have sdpa
     is_stock: bool  # nothing is swapped, and the sites are all that probes can measure
-    unreached: list[str]  # under `stock`, attention that they cannot
+    unreached: list[str]  # attention that is left as it is, and that probes do not measure
     tokens: int
     unused: list[str]  # parameters that got no gradient
     buffers_change: bool  # as BatchNorm's do
@@ -95,8 +95,10 @@ class DryRun:
         return set(self.kernels.values()) <= {"python", "math", "dense"}
 
     def summary(self) -> str:
-        if len(self.sites) < len(self.kernels):
-            return f"at {some_of(self.sites)} ({self.kernel} kernel), and sdpa at the other sites"
+        others = ["sdpa"] * (len(self.sites) < len(self.kernels)) + ["the model's own"] * bool(self.unreached)
+        if others and not self.is_stock:
+            elsewhere = f"{' or '.join(others)} at the other sites"
+            return f"at {some_of(self.sites)} ({self.kernel} kernel), and {elsewhere}"
         sites = f"{len(self.sites)} site{'s' * (len(self.sites) > 1)} ({self.kernel} kernel)"
         if not self.is_stock:
             return f"at {sites}"
@@ -249,7 +251,7 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
         raise AttentionError(
             "The model ran without reaching any attention site. Train it as it is with attention=stock."
         )
-    unreached = unreached_sites(module.model, sites) if is_stock else []
+    unreached = unreached_sites(module.model, kernels)
     return DryRun(kernels, sites, is_stock, unreached, max(lengths, default=1), unused, buffers_change)
 
 
