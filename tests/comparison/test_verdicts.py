@@ -124,6 +124,7 @@ LOST = {"lost": "query gradient", "lost_error": 0.25, "better": "masked_safe", "
     [
         ({"finite": False, "budget_used": None}, "non-finite", "from finite inputs"),
         ({"fault": "Any words.", "fault_kind": "softmax_axis"}, "bug", "wrong axis"),
+        ({"fault": "Any words.", "fault_kind": "extra_loss"}, "bug", "extra loss"),
         ({"float32_budget_used": 9.0, "float32_is_rounding": False}, "bug", "even in float32"),
         (BEYOND | {"is_rounding": False}, "bug", "in bf16, and not by rounding"),
         (BEYOND | {"is_rounding": False, "judged_against": "reference"}, "bug", "its reference"),

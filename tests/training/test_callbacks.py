@@ -135,7 +135,7 @@ def test_lightnings_own_callbacks_change_no_bit(tmp_path, capfd):
     assert losses(run) == losses(train(tmp_path / "plain", "optim.warmup_steps=2"))
     assert curve(run, "lr-AdamW/pg1") == curve(run, "train/lr")
     assert (run / "lightning" / "checkpoints" / "last.ckpt").exists()
-    assert checkpoint(run)["format"] == 1
+    assert checkpoint(run)["format"] == 2
 
 
 def test_a_callback_may_freeze_layers(tmp_path, capfd):

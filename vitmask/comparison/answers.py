@@ -15,6 +15,7 @@ _FAULTS = {
     "detached": "a path is detached, so its gradient disagrees with finite differences",
     "softmax_axis": "its softmax runs over the wrong axis",
     "dropout": "its attention dropout is wrong",
+    "extra_loss": "its extra loss differs from its reference's",
 }
 _MISMATCHES = {
     "steps": "its number of steps differs",
