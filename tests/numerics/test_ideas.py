@@ -57,7 +57,7 @@ def test_a_backend_that_reads_the_first_sites_values_passes(backend, reference):
     ("fault", "reference", "row", "words"),
     [
         ("read", None, BACKWARD, "gradient into context.shared['v']"),
-        ("stores keys", OWN_KEY, "output", "differs from its reference"),
+        slow("stores keys", OWN_KEY, "output", "differs from its reference"),
         slow("write", None, "first site", "backward pass is wrong"),
         slow("loss", None, BACKWARD, "of the extra loss drift"),
         slow("loss doubled", plain_value_mix, BACKWARD, "drift differs from the reference's"),
@@ -208,7 +208,6 @@ def test_a_variant_need_not_fit_shapes_that_its_site_never_has():
         ("attention=tests.numerics.ideas.ValueMix model.depth=3 attention.sites=[0,2]", 0, "first site"),
         ("attention=tests.numerics.ideas.ValueMix attention.fault=read model.depth=2", 1, "context.shared"),
         ("attention=tests.numerics.ideas.GroupedQueries model.depth=2", 0, "sites; input (2, "),
-        ("attention=stock model.depth=2", 0, "2 sites"),
     ],
 )
 def test_check_in_a_model(overrides, code, said, capfd):

@@ -73,10 +73,10 @@ def _stated_weights(method: Callable[..., Tensor], runner: Runner, call: Call) -
     offered = call._asdict() | {"context": runner.fresh_context()}
     wanted = list(inspect.signature(method).parameters)[2:]
     if "inner_weights" in wanted:
-        offered["inner_weights"] = [attention_weights(*handed) for handed in handed_over(runner, call)]
-        if any(weights is None for weights in offered["inner_weights"]):
+        offered["inner_weights"] = inner = [attention_weights(*each) for each in handed_over(runner, call)]
+        if any(weights is None for weights in inner):
             return None
-    elif any(inner.backend is not masked_safe for inner in inner_backends(runner).values()):
+    elif any(each.backend is not masked_safe for each in inner_backends(runner).values()):
         return None
     options = {name: offered[name] for name in wanted if name in offered}
     shape = (*call.query.shape[:-1], call.key.shape[-2])

@@ -18,7 +18,7 @@ from vitmask.numerics.checks.cases import Cases
 from vitmask.numerics.checks.report import Grade
 from vitmask.numerics.oracle import reference_of
 from vitmask.numerics.runner import Results, Runner, WrongShapeError, isolated, yardstick_of
-from vitmask.numerics.sharing import beside_references, finding, shared_after
+from vitmask.numerics.sharing import Shared, beside_references, finding, shared_after
 
 # How code says "I do not do that" on purpose. vitmask's own refusals are ValueErrors.
 REFUSALS = (NotImplementedError, AssertionError, ValueError)
@@ -105,7 +105,8 @@ class Harness:
         runner = self._runner_at(self.site, call)
         if not self.earlier or runner.context is None:
             return runner
-        sites, shared = [], {}
+        sites: list[tuple[Runner, Call]] = []
+        shared: Shared = {}
         for turns, site in enumerate(self.earlier, 1):
             sites.append((finding(shared, self._runner_at(site, call)), _turned(call, turns)))
             shared = shared_after(*sites[-1])
@@ -210,7 +211,7 @@ def _like(site: Site, name: str, index: int) -> Site:
 def _turned(call: Call, turns: int) -> Call:
     """An earlier site's call: other numbers from the same tokens, so the invariants reach what it shares."""
     query, key, value = (
-        tensor.roll(turns * shift, -1) for tensor, shift in zip(call, (2, 3, 1), strict=False)
+        tensor.roll(turns * shift, -1) for tensor, shift in zip(call[:3], (2, 3, 1), strict=True)
     )
     return call._replace(query=query, key=key, value=value, dropout_p=0.0)
 

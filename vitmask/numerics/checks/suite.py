@@ -24,7 +24,7 @@ from vitmask.numerics.checks.properties import agrees
 from vitmask.numerics.checks.report import CheckReport, Finding, Grade
 from vitmask.numerics.judge import Parts
 from vitmask.numerics.precision import HALF, dtype_name, float64_device, without_side_effects, without_tf32
-from vitmask.numerics.probes import Measurement, probe
+from vitmask.numerics.probes import probe
 from vitmask.numerics.runner import first_call
 from vitmask.targets import place_of
 
@@ -106,8 +106,6 @@ def check_in_model(
     """`check_attention` for a backend that is put into a model. `forward` runs that on a few images."""
     device, sites = next(model.parameters()).device, attention.put_into(model)
     harness = Harness(attention.backend, device, attention.variant, attention.reference)
-    if attention.is_stock:
-        return _check_stock(model, forward, device, strict)
     seen: list[tuple[Context, Call]] = []
 
     def observe(site: str, backend: Adapter, call: Call) -> Tensor:
@@ -141,32 +139,17 @@ def check_in_model(
     )
     summary = f"{len(sites)} sites; {given} {shapes}; {', '.join(sorted(options)) or 'no options'}"
     has_failed = any(finding.grade == Grade.FAIL for finding in findings)
-    measured = {} if has_failed else _probed(model, forward)
-    problem = _first_problem(
-        {site: found for site, found in measured.items() if site.partition("#")[0] in sites}
-    )
+    problem = None if has_failed else _probed(model, forward, sites)
     return _report(harness, [problem or Finding(_IN_MODEL, Grade.PASS, summary), *findings], strict)
 
 
-def _check_stock(
-    model: nn.Module, forward: Callable[[], Tensor], device: torch.device, strict: bool
-) -> CheckReport:
-    """With no backend to take out of the model, only the probes can judge its attention."""
-    if not (measured := _probed(model.train(), forward)):
-        finding = Finding(_IN_MODEL, Grade.SKIPPED, "It has no softmax attention that vitmask recognises.")
-    else:
-        finding = _first_problem(measured) or Finding(_IN_MODEL, Grade.PASS, f"{len(measured)} sites")
-    return CheckReport("stock", str(device), (finding,), strict)
-
-
-def _probed(model: nn.Module, forward: Callable[[], Tensor]) -> dict[str, Measurement]:
-    """A probe of every site, with a random upstream gradient. The other checks take one site's shape."""
-    with without_tf32():
-        return probe(model, forward, torch.float32, loss=lambda output: None)
-
-
-def _first_problem(measured: dict[str, Measurement]) -> Finding | None:
+def _probed(model: nn.Module, forward: Callable[[], Tensor], sites: list[str]) -> Finding | None:
+    """The first problem that a probe finds at any site. The other checks took one site's shape."""
+    with without_tf32():  # a `loss` turns gradients on, so that shared tensors ask for theirs
+        measured = probe(model, forward, torch.float32, loss=lambda output: None)
     for site, found in measured.items():
+        if site.partition("#")[0] not in sites:
+            continue
         if found["fault"]:
             return Finding(_IN_MODEL, Grade.FAIL, f"At {site}: {found['fault']}")
         if (used := float(found["budget_used"] or 0)) > 1:
