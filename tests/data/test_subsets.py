@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from tests import datasets
+from vitmask.data.factory import open_dataset
 from vitmask.errors import DataError
+from vitmask.settings import DataSettings
 from vitmask.training import ImageDataModule
 
 
@@ -54,3 +56,17 @@ def test_the_test_split_serves_when_it_is_chosen_or_there_is_no_other(tmp_path):
     assert len(opened(root, val_split="holdout").val.labels) == 5
     with pytest.raises(DataError, match="no val split"):
         opened(root, val_split="val")
+
+
+def test_a_held_out_share_of_each_class_is_never_trained_on(tmp_path):
+    whole, held = opened(), opened(val_fraction=0.1)
+    assert np.bincount(held.val.labels).tolist() == np.round(np.bincount(whole.train.labels) / 10).tolist()
+    assert names(held.train) == names(whole.train) - names(held.val)
+    assert names(opened(val_fraction=0.1, train_fraction=0.5).val) == names(held.val)
+    assert names(opened(val_fraction=0.1, subset_seed=1).val) != names(held.val)
+
+    root = datasets.folders(tmp_path)
+    for tree, fraction, each in ((root, 0.25, 2), (root / "train", 0.01, 1), (root, 0.99, 7)):
+        assert np.bincount(opened(tree, val_fraction=fraction).val.labels).tolist() == [each] * 3
+    settings = DataSettings.parse({"name": "folder", "root": str(root), "val_fraction": 0.25})
+    assert names(open_dataset(settings, need_train=False).val) == names(open_dataset(settings).val)

@@ -103,12 +103,33 @@ def with_train_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset
     """That share of each class, and at least one image. With one seed, a larger share holds a smaller."""
     if dataset.train is None:
         return dataset
-    labels = dataset.train.labels
-    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
-    by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels).cumsum())
+    labels, by_class = dataset.train.labels, _shuffled_classes(dataset.train, seed)
     indices = np.sort(np.concatenate([own[: max(1, round(fraction * len(own)))] for own in by_class]))
     layout = f"{dataset.layout}, {100 * fraction:g}% of each class"
     return replace(dataset, layout=layout, train=_Subset(dataset.train, indices, labels[indices]))
+
+
+def with_held_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
+    """The data set with that share of each training class as its validation split.
+
+    A class of two or more images has at least one in each split.
+    """
+    assert dataset.train is not None
+    whole, is_held = dataset.train, np.zeros(len(dataset.train.labels), bool)
+    for own in _shuffled_classes(whole, seed):
+        is_held[own[: min(max(1, round(fraction * len(own))), len(own) - 1)]] = True
+    if not is_held.any():
+        raise DataError(f"No class of {dataset.title} has two images, so data.val_fraction can spare none.")
+    train, val = (_Subset(whole, np.flatnonzero(part), whole.labels[part]) for part in (~is_held, is_held))
+    layout = f"{dataset.layout}, validating on {100 * fraction:g}% of the training images"
+    return replace(dataset, layout=layout, train=train, val=val)
+
+
+def _shuffled_classes(split: Split, seed: int) -> list[np.ndarray]:
+    """Each class's indices, in a seeded order."""
+    labels = split.labels
+    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
+    return np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels).cumsum())
 
 
 def _label(dataset: Dataset, name: int | str) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vitmask.data.dataset import Dataset, with_classes, with_train_fraction
+from vitmask.data.dataset import Dataset, with_classes, with_held_out, with_train_fraction
 from vitmask.data.decoding import UnreadableImageError, decode
 from vitmask.data.files import open_files
 from vitmask.data.torch_datasets import from_torch_datasets
@@ -31,13 +31,18 @@ def open_dataset(
         need_train: Whether to open the training split too.
         outlined: Give the sample's images different shapes, for native input.
     """
+    held_out = None if data.target else data.val_fraction  # the user's function makes its own splits
+    opens_train = need_train or bool(held_out)
     if data.target or own is not None:
-        dataset = from_torch_datasets(own, short_name(data.target or "Your data"), need_train=need_train)
+        dataset = from_torch_datasets(own, short_name(data.target or "Your data"), need_train=opens_train)
     elif data.root is None:
-        dataset = open_sample(outlined=outlined, need_train=need_train)
+        dataset = open_sample(outlined=outlined, need_train=opens_train)
     else:
         options: dict[str, Any] = {"max_pixels": data.max_pixels, "val_split": data.val_split}
-        dataset = open_files(Path(data.root), need_train=need_train, **options)
+        dataset = open_files(Path(data.root), need_train=opens_train, need_val=not held_out, **options)
+    if held_out:
+        dataset = with_held_out(dataset, held_out, data.subset_seed)
+        dataset = dataset if need_train else replace(dataset, train=None)
     if data.classes_are_indices:
         dataset = replace(dataset, indexed_heads=range(sys.maxsize))
     if data.classes is not None:

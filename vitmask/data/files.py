@@ -68,18 +68,28 @@ class _Scanned:
 
 
 def open_files(
-    root: Path, *, max_pixels: int, need_train: bool = True, val_split: str | None = None
+    root: Path,
+    *,
+    max_pixels: int,
+    need_train: bool = True,
+    need_val: bool = True,
+    val_split: str | None = None,
 ) -> Dataset:
     """The data set in the folder `root`, in whichever layout it has.
 
     Args:
         max_pixels: A larger image counts as unreadable.
         need_train: Without it, the training split only lends its class names, and `root` may be the split.
+        need_val: Without it, the training split stands for both, and `root` may be that split.
         val_split: The split to validate on. By default `val`, or else `test`.
     """
-    train_location, val_location, val_name = layouts.find_splits(root, val_split, need_train=need_train)
-    val = _scan(root, val_location, "validation")
-    train = _scan(root, train_location, "training") if need_train and train_location else None
+    if need_val:
+        train_location, val_location, val_name = layouts.find_splits(root, val_split, need_train=need_train)
+        val = _scan(root, val_location, "validation")
+        train = _scan(root, train_location, "training") if need_train and train_location else None
+    else:
+        train_location, val_name = layouts.find_training_split(root), None
+        train = val = _scan(root, train_location, "training")
 
     classes = _classes(train_location, train, val)
     known = train.classes if train and train.location.layout is Layout.SHARDS else classes

@@ -78,6 +78,15 @@ def find_splits(
     return None, Location(Layout.FOLDERS, [root]), None  # the root is the split itself
 
 
+def find_training_split(root: Path) -> Location:
+    """The training split. Class folders with no splits above them are one."""
+    if train := locate(root, "train"):
+        return train
+    if locate(root, "val") or locate(root, "test") or parquet_files(root):
+        raise _missing_split(root, "train")
+    return Location(Layout.FOLDERS, [root])
+
+
 def locate(root: Path, split: str) -> Location | None:
     """Where `root` holds the split of that name, in any layout that can be read in place."""
     if manifest := read_manifest(root):
@@ -110,6 +119,7 @@ def _missing_split(root: Path, split: str) -> DataError:
         f"{split}/<class>/ folders, Kaggle's ILSVRC folder, ILSVRC2012_img_{split}.tar, or shards named "
         f"like imagenet1k-{split}-0000.tar."
         + ("" if split == "train" else " data.val_split chooses the split to validate on.")
+        + " With only training images, set data.val_fraction=0.1."
     )
 
 
