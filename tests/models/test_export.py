@@ -87,7 +87,7 @@ def slow(*values):
     [
         (["attention=softcap"], "not softcap"),  # whose logits are as good as softmax's so early in training
         (["attention.is_causal=true"], "not sdpa+is_causal"),
-        (["model.pre_logits=true"], "model.pre_logits"),
+        slow(["model.pre_logits=true"], "model.pre_logits"),
         slow(["model.norm_eps=1e-12"], "model.norm_eps"),
         slow(["attention=window", "attention.size=3"], "not window"),
         slow(["attention=rope", "input=native", "input.max_patches=20"], "not rope"),

@@ -77,7 +77,7 @@ def exported(run):
 
 @pytest.fixture(scope="module")
 def scored(run):
-    assert main(["eval", str(run), f"hydra.run.dir={run.with_name('scored')}"]) == 0
+    assert main(["eval", str(run), "data.batch_size=2", f"hydra.run.dir={run.with_name('scored')}"]) == 0
     return run.with_name("scored")
 
 
@@ -93,6 +93,7 @@ def test_a_run_is_scored_on_its_own_data_and_by_class(run, scored):
     ]
 
 
+@pytest.mark.slow
 def test_overrides_go_on_top_of_the_run(run, tmp_path, capfd):
     best = run / "checkpoints" / "best.ckpt"
     assert main(["eval", str(best), "model.use_ema=true", f"hydra.run.dir={tmp_path / 'ema'}"]) == 0

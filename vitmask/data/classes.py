@@ -48,7 +48,7 @@ def readable_names(head_classes: list[str] | None, outputs: int) -> list[str]:
 
     if outputs == IMAGENET_OUTPUTS and (head_classes is None or are_indices(head_classes)):
         head_classes = imagenet_classes()
-    words = ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    words = dict(zip(imagenet_classes(), ImageNetInfo("imagenet-1k").label_descriptions(), strict=True))
     names = head_classes or list(map(str, range(outputs)))
     return [f"{name} {words[name]}" if name in words else name for name in names]
 

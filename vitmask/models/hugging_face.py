@@ -288,7 +288,7 @@ def _trained_size(config: Any) -> Any:
     return getattr(getattr(config, "vision_config", config), "image_size", None)
 
 
-def _forward_options(model: Any, size: tuple[int, int]) -> dict[str, bool]:
+def _forward_options(model: Any, size: tuple[int, int]) -> dict[str, Any]:
     is_resized = to_2tuple(_trained_size(model.config) or size) != size
     can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     return {"interpolate_pos_encoding": True} if is_resized and can_resize else {}

@@ -123,7 +123,7 @@ def _is_own(member: str, section: dict[str, Any]) -> bool:
 
 def _attention(weights: Weights, given: Backends) -> Attention:
     section = weights.attention or {"name": "stock"}
-    own = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    own = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
     if not all(map(callable, own)):
         raise WeightsError(f"attention={given!r} is not valid. Pass the class or the function itself.")
     options = {key: value for key, value in section.items() if key not in _NOT_OPTIONS and value is not None}
