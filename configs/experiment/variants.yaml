@@ -6,5 +6,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      attention: sdpa,differential,gated,sinks,relative_bias,window,sigmoid,softcap,linear
+      attention: sdpa,differential,gated,sinks,relative_bias,window,sigmoid,softcap,linear,rope,qk_norm,value_residual
       seed: 0,1,2

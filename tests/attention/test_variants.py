@@ -72,7 +72,9 @@ def test_differential_is_timms(mask, heads, halve_heads, left):
     query, key, value = theirs.qkv(tokens).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     expected = theirs(tokens, mask)
     torch.testing.assert_close(merged(ours(query, key, value, mask)), expected, atol=1e-5, rtol=1e-5)
-    mixed = merged(ours.attention_weights(query, key, mask) @ value).unflatten(-1, (left, -1))
+    halves = [(query, key)] if ours.pairs_heads else zip(query.chunk(2, -1), key.chunk(2, -1), strict=True)
+    maps = [(q @ k.mT / math.sqrt(q.shape[-1]) + blocked(mask)).softmax(-1) for q, k in halves]
+    mixed = merged(ours.attention_weights(query, key, maps) @ value).unflatten(-1, (left, -1))
     normed = (theirs.sub_norm(mixed) * (1 - theirs.lambda_init)).flatten(2)
     torch.testing.assert_close(normed, expected, atol=1e-5, rtol=1e-5)
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Backend, Site, attention_scores, masked_safe, masked_softmax
+from vitmask.attention import Backend, Site, masked_safe
 
 
 class Differential(nn.Module):
@@ -53,13 +53,9 @@ class Differential(nn.Module):
         first, second = (self.lambda_q * self.lambda_k).sum(-1).exp()
         return first - second + self.lambda_init
 
-    def attention_weights(self, query: Tensor, key: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+    def attention_weights(self, query: Tensor, key: Tensor, inner_weights: list[Tensor]) -> Tensor:
         """The weights for maps and entropy, which the norm hides from the output."""
-        if self.pairs_heads:
-            maps = masked_softmax(attention_scores(query, key), attn_mask)
-            return (maps[:, 0::2] - self.lambda_() * maps[:, 1::2]).repeat_interleave(2, dim=1)
-        first, second = (
-            masked_softmax(attention_scores(q, k), attn_mask)
-            for q, k in zip(query.chunk(2, -1), key.chunk(2, -1), strict=True)
-        )
-        return first - self.lambda_() * second
+        if not self.pairs_heads:
+            return inner_weights[0] - self.lambda_() * inner_weights[1]
+        (maps,) = inner_weights
+        return (maps[:, 0::2] - self.lambda_() * maps[:, 1::2]).repeat_interleave(2, dim=1)
