@@ -214,6 +214,12 @@ class Mixed(nn.Module):
         return value
 
 
+def test_weight_decay_still_spares_what_an_instance_names():
+    model = torchvision_vit()
+    model.no_weight_decay = lambda: {"class_token"}
+    assert "class_token" in swap_attention(swap_attention(model, Mixed), Mixed).no_weight_decay()
+
+
 class Choosy(Mixed):
     def no_weight_decay(self):
         return {"mix.weight"}

@@ -163,7 +163,7 @@ def _install(
     module.add_module(BACKEND, owner.train(module.training))
     if shell is not None:
         whole_module.empty(module)
-    if backend.parameters():
+    if backend.parameters() and not isinstance(vars(model).get("no_weight_decay"), _NoWeightDecay):
         vars(model)["no_weight_decay"] = _NoWeightDecay(model)
 
 
@@ -184,10 +184,10 @@ class _NoWeightDecay:
     """The `no_weight_decay` method that timm's optimisers read: the model's own names, and its backends'."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
+        self.model, self.own = model, set(getattr(model, "no_weight_decay", set)())
 
     def __call__(self) -> set[str]:
-        names = set(getattr(type(self.model), "no_weight_decay", lambda model: ())(self.model))
+        names = set(self.own)
         for name, module in self.model.named_modules():
             if name.rpartition(".")[2] == BACKEND:
                 names |= {f"{name}.{key}" for key in _spared_from_decay(module)}
