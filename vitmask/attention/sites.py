@@ -164,6 +164,7 @@ def _referents(function: FunctionType, names: set[str], module: nn.Module) -> It
     namespaces: list[Mapping[str, object]] = [vars(item) for item in in_scope if isinstance(item, ModuleType)]
     namespaces += [dict(module.named_children()), *(vars(base) for base in type(module).__mro__)]
     for namespace in namespaces:
-        yield from (namespace[name] for name in names if name in namespace)
+        yield from (namespace[name] for name in names & namespace.keys())
     for owner in (module, *(child for name, child in module.named_children() if name != BACKEND)):
-        yield from (inspect.getattr_static(owner, name, None) for name in names - {"forward"})
+        for namespace in map(vars, (owner, *type(owner).__mro__)):
+            yield from (namespace[name] for name in names & namespace.keys() if name != "forward")
