@@ -163,7 +163,7 @@ def test_stated_weights_count_only_if_they_build_on_what_is_wrapped():
     assert weights_of(partial(Stating, inner=Window)) is None
     torch.testing.assert_close(weights_of(partial(StatingFromInner, inner=Window)), -weights_of(Window))
     weights = weights_of(partial(Differential, inner=Window))
-    assert weights is None or torch.equal(weights == 0, weights_of(Window) == 0)
+    assert torch.equal(weights == 0, weights_of(Window) == 0)
 
 
 @pytest.mark.parametrize(
