@@ -177,7 +177,9 @@ def families() -> Iterator[tuple[str, Build]]:
 def _timm(name: str) -> tuple[nn.Module, Any]:
     model: Any = timm.create_model(name, num_classes=10, **_TIMM[name])
     channels, *size = model.pretrained_cfg["input_size"]
-    size = size if model.pretrained_cfg["fixed_input_size"] else [min(side, 256) for side in size]
+    size = (
+        size if model.pretrained_cfg["fixed_input_size"] else [side if side <= 256 else 224 for side in size]
+    )
     return model, torch.randn(_BATCH, channels, *size)
 
 
