@@ -22,9 +22,7 @@ def _nearby(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return ((query - key).abs() <= 64) | (key == 0)
 
 
-BACKENDS: dict[str, Backend] = {
-    name: backend for name, backend in BUILT_IN.items() if name not in ("control", "stock")
-} | {
+BACKENDS: dict[str, Backend] = {name: backend for name, backend in BUILT_IN.items() if name != "control"} | {
     "reference_upcast": partial(reference, upcast=True),
     "flex": partial(flex, score_mod=_by_distance, mask_mod=_nearby),
 }
