@@ -64,7 +64,7 @@ def perturb(model: nn.Module, inputs: Any) -> None:
     """Make attention matter: at initialisation, scores are near zero, and so are many gains and heads."""
     for parameter in model.parameters():
         if parameter.numel() and parameter.min() == parameter.max():
-            parameter += 0.2 * torch.randn_like(parameter)
+            parameter.add_(0.2 * torch.randn_like(parameter))
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             layer.weight.normal_(0, layer.weight[0].numel() ** -0.5)

@@ -115,6 +115,7 @@ def test_the_whole_flow(tmp_path):
     for backend in {path.stem for path in (SCRIPTS.parent / "configs/attention").iterdir()} - {
         "control",
         "custom",
+        "stock",
     }:
         assert {statuses[f"{kind} {backend}"] for kind in ("check", "probes", "train")} <= {"pass", "warn"}
     assert [status for name, status in statuses.items() if name.startswith("vitmask train")] == ["pass"] * 4

@@ -32,7 +32,7 @@ def handwritten(
         cases["vit_448"] = partial(_vit_small, 448), 448, _BATCH // 4
     else:
         print("vit-pytorch is not installed, so its ViT is left out.")
-    ratios = {}
+    ratios: dict[str, float] = {}
     for name, (build, size, batch) in cases.items():
         if only in name:
             print(f"\n{f'{name}, batch {batch}':22}{'step':>17}{'speed':>8}{'peak memory':>14}")
