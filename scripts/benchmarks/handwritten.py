@@ -14,7 +14,7 @@ from benchmarks.training import stepper
 from vitmask import swap_attention
 from vitmask.attention import masked_safe, sdpa
 
-_BATCH = 128 if ON_GPU else 4
+_BATCH = 128 if ON_GPU else 2
 _TOKENS = (256, 1024, 4096)
 _MB = 2**20
 
@@ -29,7 +29,7 @@ def handwritten(
     }
     if has_vit_pytorch := importlib.util.find_spec("vit_pytorch") is not None:
         cases["vit_224"] = partial(_vit_small, 224), 224, _BATCH
-        cases["vit_448"] = partial(_vit_small, 448), 448, _BATCH // 4
+        cases["vit_448"] = partial(_vit_small, 448), 448, _BATCH // 2
     else:
         print("vit-pytorch is not installed, so its ViT is left out.")
     ratios: dict[str, float] = {}
