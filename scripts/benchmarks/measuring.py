@@ -1,5 +1,6 @@
 """The benchmarks' instruments: time, peak memory, the machine, and `vitmask` run as a command."""
 
+import gc
 import json
 import os
 import platform
@@ -85,6 +86,7 @@ def _seconds(work: Work, repeats: int, clock: Clock) -> float:
 
 def peak_bytes(work: Work) -> int:
     """The most that torch holds during `work`, beyond what it held before."""
+    gc.collect()  # or earlier garbage, freed during `work`, would count in its favour
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
