@@ -92,6 +92,21 @@ def test_compiler_drops_side_effects():
     assert both(torch.zeros((), requires_grad=True)) == (0, int(torch.__version__ < "2.14"))
 
 
+def test_is_overwritten_unseen():
+    def asking(x):
+        plain, assigned, with_data = x + 1, x + 2, x + 3
+        assigned[0] = 0
+        with_data.data.zero_()
+        return [attention.is_overwritten_unseen(each) for each in (plain, assigned, with_data)], plain
+
+    torch.compiler.reset()
+    assert torch.compile(asking, backend="eager", fullgraph=True)(torch.ones(2))[0] == [False, True, True]
+
+
+def test_version_of():
+    assert attention.version_of(torch.ones(1).add_(1).mul_(2)) == 2
+
+
 def test_in_dispatch_mode():
     assert not attention.in_dispatch_mode()
     with FlopCounterMode(display=False):

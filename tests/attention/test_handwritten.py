@@ -108,15 +108,35 @@ def less_its_maximum(m, q, k, v):
     return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
 
 
+def bias_on_patches(m, q, k, v):
+    scores = q @ k.mT * SCALE
+    scores[:, :, 1:, 1:] += m.bias[:, 1:, 1:]
+    return scores.softmax(-1) @ v
+
+
+def bias_by_rows(m, q, k, v):
+    scores = q @ k.mT * SCALE + m.bias
+    patches = scores[..., 1:, 1:].view(BATCH, HEADS, 3, 6, 3, 6) + m.bias[:, :3, None, :3, None]
+    scores[..., 1:, 1:] = patches.view(BATCH, -1, 18, 18)
+    m.scores = scores
+    return scores.softmax(-1) @ v
+
+
 def keeps_a_copy(m, q, k, v):
     weights = (q @ k.mT * SCALE).softmax(-1)
-    m.weights = weights.detach()
+    m.weights = weights.clone().detach()
     return weights @ v
 
 
+def odd_operands(m, q, k, v):
+    scores = (q @ k.mT / torch.tensor(WIDTH).double().sqrt() + PADDING).masked_fill(~~PADDING, -torch.inf)
+    return (scores.softmax(-1) @ v).add_(q)
+
+
 WITHOUT_SCORES = [
-    *(textbook, scaled_first, with_casts, windows, cosine, in_place, by_where, three_axes, with_baddbmm),
-    *(five_axes, with_einsum, one_key_head, values_first, keys_first, by_where_blocked),
+    *(textbook, scaled_first, with_casts, windows, cosine, in_place, by_where, by_where_blocked, three_axes),
+    *(with_baddbmm, five_axes, with_einsum, one_key_head, values_first, keys_first),
+    *(bias_on_patches, bias_by_rows, odd_operands),
 ]
 FORMS = [*WITHOUT_SCORES, two_products, less_its_maximum, keeps_a_copy]
 
@@ -208,7 +228,7 @@ def test_no_score_is_computed(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_under_autocast_it_is_at_least_as_exact_as_the_model_itself(form):
     stock = Attention(form)
-    exact, swapped = results(stock)[0], swap_attention(copy.deepcopy(stock), masked_safe)
+    swapped, exact = swap_attention(copy.deepcopy(stock), masked_safe), results(stock)[0]
     with torch.autocast("cpu", torch.bfloat16):
         theirs, ours = stock(tokens()), swapped(tokens())
     assert ours.dtype == theirs.dtype
@@ -249,6 +269,13 @@ def test_weights_that_the_model_keeps_are_real_when_they_are_used():
         swapped.weights.mean()
 
 
+def test_kept_scores_have_what_was_written_into_them():
+    stock = Attention(bias_by_rows)
+    swapped = swap_attention(copy.deepcopy(stock), masked_safe)
+    stock(tokens()), swapped(tokens())
+    assert torch.equal(swapped.scores + 0, stock.scores)
+
+
 def talking_heads(m, q, k, v):
     return (
         F.linear((q @ k.mT).permute(0, 2, 3, 1), m.bias[0, :HEADS, :HEADS]).permute(0, 3, 1, 2).softmax(-1)
@@ -266,7 +293,7 @@ def mixed(m, q, k, v):
 
 def partly_overwritten(m, q, k, v):
     scores = q @ k.mT
-    scores[:, :, 1:, 1:] += 1
+    scores[:, :, 1:, 1:] *= 2
     return scores.softmax(-1) @ v
 
 
@@ -284,7 +311,7 @@ def one_of_two(m, q, k, v):
         (talking_heads, "linear"),
         (capped, "tanh"),
         (mixed, "mul"),
-        (partly_overwritten, "getitem"),
+        (partly_overwritten, "setitem"),
         (over_the_queries, "a softmax over the queries"),
         (one_of_two, "tanh"),
     ],
@@ -342,6 +369,66 @@ def test_torchs_tools_keep_the_backend(transformed):
         Attention(windows), lambda query, key, value, attn_mask: 2 * sdpa(query, key, value, attn_mask)
     )
     torch.testing.assert_close(transformed(model)(tokens()), model(tokens()), atol=1e-4, rtol=1e-4)
+
+
+def test_float64_with_a_float32_mask():
+    stock = Attention(windows).double()
+    stock.bias.data = stock.bias.data.float()
+    swapped = swap_attention(copy.deepcopy(stock), sdpa)
+    with torch.no_grad():  # the bias and the mask are added to each other in float32
+        torch.testing.assert_close(swapped(tokens().double()), stock(tokens().double()), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("has_formula", [False, True])
+def test_products_may_feed_an_sdpa_call(has_formula):
+    class Fused(Attention):
+        def forward(self, x):
+            x = x[:, None]
+            return F.scaled_dot_product_attention(x, x, self.bias[:1] @ x, Twice.apply(x @ x.mT))
+
+    class Both(Attention):
+        def forward(self, x, fused=True):
+            x = x[:, None]
+            return F.scaled_dot_product_attention(x, x, self.bias[:1] @ x) if fused else x.softmax(-1)
+
+    stock = (Both if has_formula else Fused)(None)
+    gradients = [
+        torch.autograd.grad(model(tokens() / 8).square().sum(), model.bias)
+        for model in (swap_attention(copy.deepcopy(stock), masked_safe), stock)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def returns_its_weights(m, q, k, v):
+    m.weights = (q @ k.mT * SCALE + m.bias).softmax(-1)
+    return m.drop(m.weights) @ v
+
+
+def test_weights_are_never_stale_nor_a_variants():
+    model = swap_attention(Attention(returns_its_weights, dropout=0.1), masked_safe)
+    model(tokens())
+    model.bias.detach().add_(1)
+    with pytest.raises(AttentionError, match="before the optimiser's step"):
+        model.weights.sum()
+    swap_attention(model, variants.Sigmoid)(tokens())
+    with pytest.raises(AttentionError, match="no plain softmax"):
+        copy.deepcopy(model).weights.sum()
+
+
+def test_an_assignment_that_the_compiler_hides_is_not_lost():
+    def form(m, q, k, v):
+        scores = q @ k.mT
+        scores[..., 0] = -torch.inf
+        return scores.softmax(-1) @ v
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="setitem"):
+        torch.compile(swap_attention(Attention(form), sdpa), backend="eager", fullgraph=True)(tokens())
+
+
+def test_value_residual_is_refused_on_windows():
+    with pytest.raises(AttentionError, match="has windows"):
+        swap_attention(swin(), variants.ValueResidual)(torch.randn(2, 3, 16, 16))
 
 
 def swin():

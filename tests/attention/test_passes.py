@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.attention.test_swap import encoder, hugging_face_vit, logits, tiny_vit, torchvision_vit
 from vitmask import extra_loss, set_progress, swap_attention
@@ -91,6 +92,34 @@ def test_each_of_several_passes_has_its_own_share(models, checkpointing, whole):
     )
     expected = sum(mixing_by_hand(stock, batch, 1) for batch in batches)
     torch.testing.assert_close(gradients(loss, model), gradients(expected, stock))
+
+
+def test_frozen_sites_are_recomputed_with_what_they_found(models):
+    stock, model = models
+    set_progress(model, 1, 1)
+    model.set_grad_checkpointing()
+    model(IMAGES).sum().backward()
+    for each in models:
+        each.requires_grad_(False).blocks[1].mlp.requires_grad_(True)
+    losses = model(-IMAGES).square().sum() + extra_loss(model), mixing_by_hand(stock, -IMAGES, 1)
+    weights = (each.blocks[1].mlp.fc1.weight for each in (model, stock))
+    torch.testing.assert_close(*map(torch.autograd.grad, losses, weights))
+
+
+class TwoCalls(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, F.scaled_dot_product_attention(x, x, x.sin()))
+
+
+def test_two_calls_of_one_module_are_told_apart():
+    def previous(query, key, value, context):
+        before, context.shared["value"] = context.shared.get("value", value), value
+        return sdpa(query, key, value * before)
+
+    model, x = swap_attention(nn.Sequential(TwoCalls(), TwoCalls()), previous), torch.randn(1, 2, 3, 4)
+    expected = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+    output = checkpoint(model[1], checkpoint(model[0], x, use_reentrant=False), use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), x), expected)
 
 
 def test_reentrant_checkpointing_is_refused(models, monkeypatch):
@@ -265,3 +294,33 @@ def test_a_whole_module_gets_multi_head_attentions_masks_in_sdpas_terms(batch_fi
 def test_a_whole_module_never_drops_part_of_the_model(name, options, message):
     with pytest.raises(AttentionError, match=message):
         swap_attention(tiny_vit(name, **options), OneKeyHead)(IMAGES)
+
+
+class PreNormed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads, self.norm, self.to_qkv = 2, nn.LayerNorm(16), nn.Linear(16, 96)
+
+    def forward(self, x):
+        heads = self.to_qkv(self.norm(x)).view(1, -1, 2, 48).transpose(1, 2)
+        return F.scaled_dot_product_attention(*heads.chunk(3, -1))
+
+
+class AnyTuple(nn.Module):
+    def forward(self, x, both=False):
+        output = F.scaled_dot_product_attention(x, x, x)
+        outputs = (output, None) if both else (output,)
+        return outputs  # noqa: RET504
+
+
+def test_the_head_width_is_read_from_the_projection():
+    assert swap_attention(PreNormed(), variants.QKNorm)(torch.randn(1, 5, 16)).shape == (1, 2, 5, 16)
+
+
+@pytest.mark.parametrize(("module", "message"), [(PreNormed, "norm of its input"), (AnyTuple, "any length")])
+def test_a_module_that_a_whole_one_cannot_stand_in_for_is_refused(module, message):
+    class Identity(nn.Identity):
+        whole_module = True
+
+    with pytest.raises(AttentionError, match=message):
+        swap_attention(module(), Identity())

@@ -1,6 +1,7 @@
 """This package's uses of torch's private names. tests/test_compat.py has a test for each."""
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -63,6 +64,30 @@ def compiler_drops_side_effects() -> bool:
     """While compiling: whether this is inside a checkpoint, whose side effects an older torch forgets."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
     return tracer.parent is not None and torch.__version__ < "2.14"
+
+
+def is_overwritten_unseen(tensor: Tensor) -> bool:
+    """While compiling: whether the graph assigns to `tensor[...]` or takes its `data`, unseen by any mode."""
+    torch._dynamo.comptime.comptime(_look_at_users)
+    return _answer()
+
+
+_ANSWERS: list[bool] = []  # what runs as the compiler traces has no other way to return a value
+
+
+def _look_at_users(tracing: Any) -> None:
+    users = tracing.get_local("tensor").as_proxy().node.users
+    _ANSWERS.append(any(u.target is operator.setitem or "_get_data_attr" in str(u.target) for u in users))
+
+
+@constant_when_compiled
+def _answer() -> bool:
+    return _ANSWERS.pop()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place. A public counter would replace this."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def in_dispatch_mode() -> bool:

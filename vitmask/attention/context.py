@@ -111,6 +111,7 @@ class Context:
         self.shared: dict[Any, Any] = {}
         self.losses: dict[str, Tensor] = {}
         self.step, self.progress = 0, 0.0
+        self.is_windowed = False  # the batch holds windows of images, as in Swin
         self.is_live = False  # part of a running pass, and not kept to make a call again
 
     def add_loss(self, name: str, value: Tensor) -> None:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitmask.attention._compat import multi_head_attention_body
 from vitmask.attention.call import Call
+from vitmask.attention.handwritten.deferred import computed
 from vitmask.attention.softmax import attention_scores, masked_softmax
 from vitmask.errors import AttentionError
 
@@ -47,7 +48,7 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is _SDPA:
-            self.latest = Call(*args, **kwargs)
+            self.latest = Call(*(computed(each) for each in Call(*args, **kwargs)))
             return self.attend(self.latest)
         if func is _MULTI_HEAD:
             return self._multi_head(args, kwargs)

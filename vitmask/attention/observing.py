@@ -38,7 +38,11 @@ class _StockInterceptor(Interceptor):
     """The interceptor around a model that was never swapped. Hooks tell it which module is running."""
 
     def __init__(self, model: nn.Module, observer: Observer, hooks: ExitStack) -> None:
-        self.observer, self.running, self.handwritten = observer, [("", False)], Handwritten(self._by_hand)
+        self.observer, self.running, self.handwritten = (
+            observer,
+            [("", False)],
+            Handwritten(self._by_hand, defers=False),
+        )
         fused = Adapter(sdpa)
         super().__init__(lambda call: observer(self.running[-1][0], fused, call), self.handwritten.run)
         for name, module in model.named_modules():

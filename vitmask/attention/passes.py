@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ from vitmask.attention._compat import (
 from vitmask.attention.context import Context
 from vitmask.errors import AttentionError
 
+_FROZEN_PASSES_KEPT = 4
 _OLD_COMPILER = (
     "Before torch 2.14, compiled checkpointing loses context.shared and context.add_loss. Upgrade torch, or "
     "turn off either the compiler or the checkpointing."
@@ -64,6 +65,7 @@ class Passes:
         self.thread = 0  # that ran it
         self._running: dict[int, _Pass] = {}
         self._entrances: dict[str, list[weakref.ref[_Entrance]]] = defaultdict(list)
+        self._frozen: dict[str, deque[_Entrance]] = {}  # of sites whose output has no graph to keep them
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has made no pass, and a tensor with a graph could not be copied."""
@@ -78,9 +80,9 @@ class Passes:
         # Compiled code reads these, since it would be compiled again for every number.
         self.as_tensors = torch.full((), step, device=device), torch.full((), progress, device=device)
 
-    def run(self, context: Context, attend: Callable[[], Tensor]) -> Tensor:
-        """Make `context` part of the running pass, and call the backend."""
-        is_compiling, site = torch.compiler.is_compiling(), context.site.name
+    def run(self, context: Context, number: int, attend: Callable[[], Tensor]) -> Tensor:
+        """Make `context` part of the running pass, and call the backend. A module numbers its calls."""
+        is_compiling, site = torch.compiler.is_compiling(), f"{context.site.name}#{number}"
         context.is_live = True
         context.step, context.progress = self.as_tensors if is_compiling else (self.step, self.progress)  # type: ignore[assignment]
         if not is_compiling and (moment := autograd_clock_of_recomputed_pass()) is not None:
@@ -95,9 +97,11 @@ class Passes:
             return self._guarded(attend(), running)
         entrance, output = _Entrance(running.shared), attend()
         self.is_stateful |= bool(running.shared or running.losses)
-        if isinstance(output, Tensor) and output.grad_fn is not None:
-            node: Any = output.grad_fn
-            node.metadata.setdefault("vitmask", []).append(entrance)  # so it lives as long as the graph
+        if torch.is_grad_enabled():
+            if (node := getattr(output, "grad_fn", None)) is not None:
+                node.metadata.setdefault("vitmask", []).append(entrance)  # so it lives as long as the graph
+            else:
+                self._frozen.setdefault(site, deque(maxlen=_FROZEN_PASSES_KEPT)).append(entrance)
             alive = [kept for kept in self._entrances[site] if kept() is not None]
             self._entrances[site] = [*alive, weakref.ref(entrance)]
         return output
@@ -116,10 +120,11 @@ class Passes:
         for kept in reversed(self._entrances[site]):
             if (entrance := kept()) is not None and entrance.clock <= moment:
                 return map_tensors(lambda tensor: tensor, entrance.shared)
-        if self.is_stateful and torch.is_grad_enabled() and not self._entrances[site]:
+        if self.is_stateful and torch.is_grad_enabled():
             raise AttentionError(
                 "Reentrant checkpointing runs the first pass without a graph, so context.shared and "
-                "context.add_loss would lose their gradients. Checkpoint with use_reentrant=False."
+                "context.add_loss would lose their gradients. Checkpoint with use_reentrant=False, and with "
+                f"frozen sites make at most {_FROZEN_PASSES_KEPT} forward passes before a backward pass."
             )
         return {}
 

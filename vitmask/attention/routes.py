@@ -54,6 +54,7 @@ class Route:
         self.tracker: TokenTracker | None = None  # these two only where something asks for a context
         self.passes: Passes | None = None
         self.observer: Observer | None = None
+        self.is_only_fused = False  # its code calls SDPA and has no softmax, so its products are left alone
         self.holds_sites = False  # other swapped modules lie inside, so it need make no call itself
 
     def for_module(self, module: nn.Module) -> "Route":
@@ -85,7 +86,8 @@ class Route:
         with interceptor:
             forward = self._stock_forward if self.patched_forward is None else self.patched_forward
             output = forward(*args, **kwargs)
-        if interceptor.handwritten.has_missed or (interceptor.latest is None and not self.holds_sites):
+        has_missed = interceptor.handwritten.has_missed and not interceptor.has_called_sdpa
+        if has_missed or (not interceptor.calls and not self.holds_sites):
             raise self.refusal(interceptor.handwritten.obstacle())
         return interceptor.handwritten.finish(output)
 
@@ -93,8 +95,8 @@ class Route:
         own: Any = type(self.module)
         return getattr(own, "stock_forward", own.forward)(self.module, *args, **kwargs)
 
-    def attend(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Serve an attention call that the module makes after it was given these arguments."""
+    def attend(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], number: int = 0) -> Any:
+        """Serve the module's attention call of that number, after the module was given these arguments."""
         if isinstance(call.query, Proxy):
             return self._record_in_graph(call, _tensors(args, kwargs)[:1])
         call, context = self.backend.with_plain_mask(call), self._context(call, args, kwargs)
@@ -104,7 +106,7 @@ class Route:
                 return self.observer(self.site.name, self.backend.in_context(context), call)
             return self.backend(call, context)
 
-        return run() if context is None or self.passes is None else self.passes.run(context, run)
+        return run() if context is None or self.passes is None else self.passes.run(context, number, run)
 
     def weights(self, call: Call) -> Tensor | NoWeights:
         return NoWeights() if self.backend.variant else softmax_weights(call)
@@ -137,7 +139,7 @@ class Route:
             if tokens.ndim == 2 or not self.module.batch_first:
                 tokens = tokens[None] if tokens.ndim == 2 else tokens.transpose(0, 1)
         tokens = tokens if tokens is not None and tokens.ndim == 3 else None
-        return self.tracker.context(self.site, tokens, call.key.shape[-2], is_self_attention)
+        return self.tracker.context(self.site, tokens, call.key.shape, is_self_attention)
 
     def refusal(self, obstacle: str | None) -> AttentionError:
         """The error for a module whose attention cannot go to the backend, because of that operation."""
@@ -159,13 +161,21 @@ class _SiteInterceptor(Interceptor):
     def __init__(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         refusal = _NO_WEIGHTS.format(route.site.name or "The model") if route.backend.variant else None
         self.route, self.handwritten = route, Handwritten(self._by_hand, route.site.known("heads"), refusal)
-        super().__init__(lambda call: route.attend(call, args, kwargs), self.handwritten.run, route.weights)
+        self.given, self.calls, self.has_called_sdpa = (args, kwargs), 0, False
+        super().__init__(self._fused, None if route.is_only_fused else self.handwritten.run, route.weights)
+
+    def _fused(self, call: Call) -> Tensor:
+        self.has_called_sdpa = True
+        return self._to_route(call)
 
     def _by_hand(self, call: Call, arithmetic: Arithmetic) -> Tensor:
         if not arithmetic.over_keys:
             raise self.route.refusal("a softmax over the queries")
-        self.latest = call
-        return self.attend(call)
+        return self._to_route(call)
+
+    def _to_route(self, call: Call) -> Tensor:
+        self.calls += 1
+        return self.route.attend(call, self.given[0], self.given[1], self.calls - 1)
 
 
 def route_of(module: nn.Module) -> Route | None:

@@ -10,7 +10,6 @@ import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from torch import nn
 
@@ -24,6 +23,7 @@ _LEADS_TO_SDPA = {"scaled_dot_product_attention", "multi_head_attention_forward"
 _PRODUCTS = ("@", "matmul", "bmm", "baddbmm", "mm", "einsum", "tensordot")
 _CALL_DEPTH = 4
 _HEADS = ("num_heads", "num_attention_heads", "heads", "n_heads", "n_head", "nhead")
+_QUERY_LAYERS = ("q", "wq", "to_q", "q_proj", "w_q", "query")
 _HEAD_DIM = ("head_dim", "attention_head_size", "dim_head")
 
 
@@ -56,18 +56,23 @@ def calls_sdpa(module: nn.Module) -> bool:
     return bool(_names_reached_from_forward(module).keys() & _LEADS_TO_SDPA)
 
 
+def takes_softmax(module: nn.Module) -> bool:
+    return _has_softmax(_names_reached_from_forward(module))
+
+
 def describe_site(module: nn.Module, name: str, all_sites: list[str], grid: Grid | None) -> Site:
     """A module's `Site`, from the attributes that timm, torch, Hugging Face and most other attention have."""
-    linears = [
-        layer
+    linears = {
+        own.lower(): layer
         for own, layer in module.named_modules()
         if isinstance(layer, nn.Linear) and not is_in_backend(own)
-    ]
+    }
     heads, head_dim = _first_number(module, _HEADS), _first_number(module, _HEAD_DIM)
-    dim = _first_number(module, ("embed_dim",)) or (linears[0].in_features if linears else None)
+    dim = _first_number(module, ("embed_dim",)) or next((each.in_features for each in linears.values()), None)
     if head_dim is None and heads and dim:
-        qkv: Any = getattr(module, "qkv", None)
-        head_dim = (qkv.out_features // 3 if isinstance(qkv, nn.Linear) else dim) // heads
+        widths = [layer.out_features // 3 for own, layer in linears.items() if "qkv" in own]
+        widths += [layer.out_features for own, layer in linears.items() if own in _QUERY_LAYERS]
+        head_dim = next(iter(widths), dim) // heads
     return Site(name, all_sites.index(name), len(all_sites), heads, head_dim, dim, grid)
 
 
@@ -105,9 +110,12 @@ def _first_number(module: nn.Module, names: Iterable[str]) -> int | None:
 
 def _is_attention(mentions: Counter[str]) -> bool:
     """Whether code calls SDPA, or has a softmax and two matrix products, which a router has not."""
-    has_softmax = any("softmax" in name.lower() for name in mentions)
     products = sum(mentions[name] for name in _PRODUCTS)
-    return bool(mentions.keys() & _LEADS_TO_SDPA) or (has_softmax and products >= 2)
+    return bool(mentions.keys() & _LEADS_TO_SDPA) or (_has_softmax(mentions) and products >= 2)
+
+
+def _has_softmax(mentions: Counter[str]) -> bool:
+    return any("softmax" in name.lower() for name in mentions)
 
 
 def _names_reached_from_forward(module: nn.Module) -> Counter[str]:

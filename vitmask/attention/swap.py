@@ -12,7 +12,7 @@ from vitmask.attention.call import Backend
 from vitmask.attention.context import Grid, Site
 from vitmask.attention.passes import Passes, this_thread
 from vitmask.attention.routes import add_route, passes_of, route_of, routes_of
-from vitmask.attention.sites import BACKEND, contains, describe_site, select_sites
+from vitmask.attention.sites import BACKEND, calls_sdpa, contains, describe_site, select_sites, takes_softmax
 from vitmask.attention.tokens import TokenTracker, usual_grid
 from vitmask.errors import AttentionError
 
@@ -152,6 +152,7 @@ def _install(
     if route_of(module) is None:
         _leave_shortcuts(module)
     route = add_route(module)
+    route.is_only_fused = calls_sdpa(module) and not takes_softmax(module)
     route.site, route.backend, route.shell = site, backend, shell
     if hasattr(module, BACKEND):
         delattr(module, BACKEND)

@@ -16,6 +16,7 @@ _PASSES_KEPT = 32  # that may all come before one backward pass, as the crops of
 class _Patches(NamedTuple):
     grid: Grid | None
     positions: Tensor | None  # where the images differ in shape
+    images: int | None = None
 
 
 class TokenTracker:
@@ -37,7 +38,7 @@ class TokenTracker:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         if isinstance(module, nn.Conv2d):
-            patches = _Patches((output.shape[-2], output.shape[-1]), None)
+            patches = _Patches((output.shape[-2], output.shape[-1]), None, output.shape[0])
         elif (coordinates := kwargs.get("patch_coord")) is None:
             patches = _Patches(output[1], None)
         else:
@@ -50,10 +51,12 @@ class TokenTracker:
         if torch.is_grad_enabled():
             self.passes = [*self.passes[-_PASSES_KEPT:], (autograd_clock(), patches)]
 
-    def context(self, site: Site, input: Tensor | None, tokens: int, is_self_attention: bool) -> Context:
+    def context(self, site: Site, input: Tensor | None, keys: torch.Size, is_self_attention: bool) -> Context:
+        """The context of a call whose keys have that shape."""
         if not is_self_attention:
             return Context(site, input, no_grid=NOT_SELF_ATTENTION)
-        grid, positions = self._of_this_pass() if self.supplied_grid is None else (self.supplied_grid, None)
+        embedded = self._of_this_pass() if self.supplied_grid is None else _Patches(self.supplied_grid, None)
+        grid, positions, tokens = embedded.grid, embedded.positions, keys[-2]
         if grid is None and positions is None:
             return Context(site, input, self.prefix_tokens)
         patches = grid[0] * grid[1] if grid is not None else positions.shape[1]  # type: ignore[union-attr]
@@ -63,7 +66,9 @@ class TokenTracker:
                 f"it has {tokens} tokens, not {patches} patches after {prefix} prefix tokens, as when "
                 "patches are dropped, merged or cut into windows"
             )
-            return Context(site, input, self.prefix_tokens, no_grid=why)
+            context = Context(site, input, self.prefix_tokens, no_grid=why)
+            context.is_windowed = embedded.images is not None and keys[0] > embedded.images
+            return context
         return Context(site, input, prefix, grid, positions)
 
     def _of_this_pass(self) -> _Patches:

@@ -6,6 +6,7 @@ The stock module stays as an empty shell, so that the model can call it as befor
 
 import dis
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ class Shell:
 
     def __init__(self, module: nn.Module, site: Site) -> None:
         self.title = f"{site.name or 'The model'} ({type(module).__name__})"
-        if any("mlp" in name.lower() for name, _ in module.named_children()):
+        if (part := _part_beside_attention(module)) is not None:
             raise AttentionError(
-                f"{self.title} holds an MLP as well as attention, which a whole_module backend would drop. "
+                f"{self.title} holds {part} as well as attention, which a whole_module backend would drop. "
                 f"Choose a model whose attention is a module of its own, or {LEAVE_OUT}."
             )
         forward = inspect.unwrap(type(module).forward)
@@ -35,6 +36,11 @@ class Shell:
         self.is_multi_head = isinstance(module, nn.MultiheadAttention)
         self.batch_first = module.batch_first if self.is_multi_head else True
         self.results = 2 if self.is_multi_head else _length_of_result(forward)
+        if self.results is None:
+            raise AttentionError(
+                f"{self.title} may return a tuple of any length, so a whole_module backend cannot stand in "
+                "for it. Make its forward end in `return output` or `return output, weights`."
+            )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         given = dict(zip(self.names[: len(args)], args, strict=True)) | kwargs
@@ -85,8 +91,24 @@ def empty(module: nn.Module) -> None:
         setattr(module, name, None)
 
 
-def _length_of_result(forward: Any) -> int:
-    """How many values `forward` returns as a tuple in its last statement; 0 if it returns no tuple."""
-    instructions = list(dis.get_instructions(forward))
-    last = max(index for index, each in enumerate(instructions) if each.opname == "RETURN_VALUE")
-    return instructions[last - 1].argval if instructions[last - 1].opname == "BUILD_TUPLE" else 0
+def _part_beside_attention(module: nn.Module) -> str | None:
+    children = dict(module.named_children())
+    if any("mlp" in name.lower() for name in children):
+        return "an MLP"
+    layers = [child for child in children.values() if next(child.parameters(), None) is not None]
+    return "the norm of its input" if layers and "Norm" in type(layers[0]).__name__ else None
+
+
+def _length_of_result(forward: Any) -> int | None:
+    """How many values `forward` returns as a tuple: 0 if it returns no tuple, and None if that is unclear."""
+    code = list(dis.get_instructions(forward))
+    returned = code[max(index for index, each in enumerate(code) if each.opname == "RETURN_VALUE") - 1]
+    if returned.opname == "BUILD_TUPLE":
+        return returned.argval
+    tuples = {
+        after.argval
+        for before, after in itertools.pairwise(code)
+        if before.opname == "BUILD_TUPLE" and after.opname == "STORE_FAST"
+    }
+    is_tuple = returned.opname.startswith("LOAD_FAST") and returned.argval in tuples
+    return None if is_tuple or "tuple" in str(forward.__annotations__.get("return")).lower() else 0

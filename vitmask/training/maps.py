@@ -94,7 +94,7 @@ def _site_maps(
     """One site's maps, or a clause that tells the user why it has none."""
     tokens = call.key.shape[-2]
     is_one_sequence = call.key.ndim == 4 and len(call.key) == 1 and call.query.shape[-2] == tokens
-    context = tracker.context(Site("", 0, 1, None, None, None), None, tokens, is_one_sequence)
+    context = tracker.context(Site("", 0, 1, None, None, None), None, call.key.shape, is_one_sequence)
     try:
         (rows, columns), prefix = context.grid, context.prefix_tokens
     except AttentionError:

@@ -8,13 +8,14 @@ chain as the ordinary code that it was.
 A compiler gets the real tensors instead, and drops them itself when nothing uses them.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vitmask.attention._compat import in_func_transform, map_tensors
+from vitmask.attention._compat import in_func_transform, is_overwritten_unseen, map_tensors
 from vitmask.attention.call import Call
 from vitmask.attention.handwritten.arithmetic import Arithmetic
 from vitmask.attention.handwritten.deferred import METADATA, Deferred, computed, function_name
@@ -23,8 +24,10 @@ from vitmask.attention.handwritten.scores import OPERATIONS, Scores
 from vitmask.errors import AttentionError
 
 # These only look at the scores. They need them computed, and the chain goes on.
-_READING = ("amax", "amin", "max", "min", "mean", "std", "logsumexp", "detach")
+_READING = ("amax", "amin", "max", "min", "mean", "std", "logsumexp", "detach", "clone", "cpu")
 _REARRANGING = ("view", "transpose", "permute", "mT", "contiguous")
+_KEEPING_SCALE = (*_REARRANGING, "to", "float", "half", "bfloat16")
+_IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__")
 _SCALED_KEPT = _OBSTACLES_KEPT = 8  # so that the work on each function does not grow with the model
 
 
@@ -33,6 +36,8 @@ class _Chain:
 
     def __init__(self, scores: Scores, tensor: Tensor, inputs: list[Tensor]) -> None:
         self.scores, self.tensors, self.inputs = scores, [tensor], inputs
+        self.weights: list[Tensor] = []  # those of the tensors that follow the softmax
+        self.whole: tuple[Scores, Tensor, Any] | None = None  # with the index, while it follows a corner
 
     def reads(self, tensor: Any) -> bool:
         """Whether a change to this tensor's memory would reach what is still to be computed."""
@@ -69,7 +74,8 @@ class Handwritten:
     Args:
         attend: Computes a call. It also gets the arithmetic in which the model would have.
         heads: The site's number of heads, if it is known.
-        refusal: Why the weights may not be used after the call, if they may not.
+        refusal: For a variant: why the weights may not be used after the call.
+        defers: Whether the scores are left uncomputed. An observer of a few images has no need of that.
 
     Attributes:
         has_missed: Whether the model went on from an obstacle to a softmax and a product of its own.
@@ -80,8 +86,10 @@ class Handwritten:
         attend: Callable[[Call, Arithmetic], Tensor],
         heads: int | None = None,
         refusal: str | None = None,
+        *,
+        defers: bool = True,
     ) -> None:
-        self.attend, self.heads, self.refusal = attend, heads, refusal
+        self.attend, self.heads, self.refusal, self.defers = attend, heads, refusal, defers
         self.with_grad = torch.is_grad_enabled()
         self.has_missed = False
         self._chains: list[_Chain] = []
@@ -124,6 +132,10 @@ class Handwritten:
         chain = self._extended(operation, args, kwargs, in_place) if self._chains and operation else None
         if chain is not None:
             return self._next_tensor(chain, func, args, kwargs, in_place=in_place)
+        if name == "__getitem__" and (corner := self._take_corner(args[0], args[1])) is not None:
+            return corner
+        if name == "__setitem__" and self._put_corner_back(args[0], args[1], args[2]):
+            return None
         broken = [] if name in _READING else self._break_chains(name, arguments)
         result = func(*args, **kwargs)
         for obstacle in self._obstacles:
@@ -140,7 +152,15 @@ class Handwritten:
         name = function_name(func)
         for weights, values in ((product.left, product.right), (product.right, product.left)):
             chain = self._chain_ending_in(weights.tensor)
-            if chain is None or chain.scores.softmax_axis is None or product.factor != 1:
+            if (
+                chain is None
+                or chain.whole is not None
+                or chain.scores.softmax_axis is None
+                or product.factor != 1
+            ):
+                continue
+            if torch.compiler.is_dynamo_compiling() and any(is_overwritten_unseen(t) for t in chain.tensors):
+                self._break_chains("setitem", [weights.tensor])
                 continue
             self._break_chains(name, [values.tensor])
             values = values._replace(tensor=computed(values.tensor))
@@ -160,15 +180,16 @@ class Handwritten:
         inputs = [
             each for each in (left, right, first.tensor, second.tensor, product.term) if each is not None
         ]
-        self._chains.append(_Chain(scores, _result(scores, func, args, kwargs), inputs))
+        self._chains.append(_Chain(scores, self._result(scores, func, args, kwargs), inputs))
         return self._chains[-1].tensors[0]
 
     def _complete(
         self, chain: _Chain, call: Call, arithmetic: Arithmetic, as_result: Callable[[Tensor], Tensor]
     ) -> Tensor:
         self._chains = [other for other in self._chains if other is not chain]
-        if isinstance(weights := chain.tensors[-1], Deferred):
-            weights.refusal = self.refusal
+        for weights in chain.weights:
+            if isinstance(weights, Deferred):
+                weights.refusal = self.refusal
         return as_result(self.attend(call, arithmetic))
 
     def _extended(
@@ -185,22 +206,56 @@ class Handwritten:
         others = [*args[:place], *args[place + 1 :]]
         if operation != "to":  # which reads only a dtype
             self._break_chains(operation, [*others, *kwargs.values()])
-            others = [computed(other) if isinstance(other, Tensor) else other for other in others]
+            others = [computed(other) for other in others]
             chain.inputs += [other for other in others if isinstance(other, Tensor)]
+        if operation in ("mul", "div"):
+            others = [self._as_number(other) for other in others]
         is_open = any(other is chain for other in self._chains)
         return chain if is_open and chain.scores.apply(operation, others, kwargs) else None
+
+    def _take_corner(self, tensor: Tensor, index: Any) -> Tensor | None:
+        """Follow `scores[..., 1:, 1:]`, to which a model adds a bias that leaves out its class token."""
+        chain = self._chain_ending_in(tensor)
+        if chain is None or chain.whole is not None or (corner := chain.scores.corner(index)) is None:
+            return None
+        chain.whole, chain.scores = (chain.scores, tensor, index), corner
+        if isinstance(tensor, Deferred):  # it will be made from its corner, which must not be made from it
+            tensor = tensor.change_in_place(_unchanged, (tensor,), {})
+        return self._next_tensor(chain, operator.getitem, (tensor, index), {}, in_place=False)
+
+    def _put_corner_back(self, tensor: Tensor, index: Any, corner: Any) -> bool:
+        """Note `scores[index] = corner`, if that is where the corner was taken from."""
+        if (chain := self._chain_ending_in(corner)) is None or chain.whole is None:
+            return False
+        scores, whole, place = chain.whole
+        if tensor is not whole or not isinstance(index, tuple) or index != place:
+            return False
+        if not scores.put_back(chain.scores):
+            return False
+        chain.whole, chain.scores, chain.tensors = None, scores, [*chain.tensors, whole]
+        self._next_tensor(chain, _assigned, (whole, index, corner), {}, in_place=True)
+        return True
 
     def _next_tensor(
         self, chain: _Chain, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_place: bool
     ) -> Tensor:
         last = chain.tensors[-1]
         if not in_place:
-            chain.tensors.append(_result(chain.scores, func, args, kwargs))
+            chain.tensors.append(self._result(chain.scores, func, args, kwargs))
         elif isinstance(last, Deferred):
             last.change_in_place(func, args, kwargs)
         else:
             func(*args, **kwargs)
+        if chain.scores.softmax_axis is not None:
+            chain.weights.append(chain.tensors[-1])
         return chain.tensors[-1]
+
+    def _result(self, scores: Scores, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        device = scores.rows.device
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform()
+        if not self.defers or is_traced or device.type == "meta":
+            return func(*args, **kwargs)
+        return Deferred.of(func, args, kwargs, scores.shape, scores.dtype, device)
 
     def _chain_ending_in(self, tensor: Any) -> _Chain | None:
         for chain in self._chains:
@@ -217,19 +272,32 @@ class Handwritten:
         for chain in self._chains:
             if any(own is tensor for own in chain.tensors for tensor in tensors):
                 computed(chain.tensors[-1])  # all of it and in order, since some steps may be in place
-                obstacles.append(_Obstacle(name.strip("_"), chain.scores))
+                obstacles.append(_Obstacle(name.strip("_"), chain.whole[0] if chain.whole else chain.scores))
             else:
                 kept.append(chain)
         self._chains, self._obstacles = kept, [*self._obstacles, *obstacles][-_OBSTACLES_KEPT:]
         return obstacles
 
     def _follow_scale(self, operation: str, args: tuple[Any, ...], result: Any) -> None:
-        if operation in ("mul", "div") and len(args) == 2 and isinstance(args[1], float) and args[1] > 0:
-            factor = args[1] if operation == "mul" else 1 / args[1]
-            self._scaled.append(_Scaled(result, factor, None if result is args[0] else args[0]))
-        elif operation in _REARRANGING and (scaled := self._scaling_of(args[0])) is not None:
+        number = self._as_number(args[1]) if operation in ("mul", "div") and len(args) == 2 else None
+        if isinstance(number, (int, float)) and number > 0 and result.is_floating_point():
+            is_kept = result is not args[0] and result.dtype == getattr(args[0], "dtype", None)
+            factor = number if operation == "mul" else 1 / number
+            self._scaled.append(_Scaled(result, factor, args[0] if is_kept else None))
+        elif operation in _KEEPING_SCALE and (scaled := self._scaling_of(args[0])) is not None:
             self._scaled.append(_Scaled(result, scaled.factor, None))
         self._scaled = self._scaled[-_SCALED_KEPT:]
+
+    def _as_number(self, factor: Any) -> Any:
+        """A constant such as `torch.tensor(width).sqrt()` as the scale that it is.
+
+        Reading it could stall a device or break a graph. Only a variant is worth that: it may normalise the
+        query, which would undo a factor that went in there.
+        """
+        if not isinstance(factor, Tensor) or factor.ndim or factor.requires_grad or factor.is_meta:
+            return factor
+        is_free = factor.is_cpu and not torch.compiler.is_compiling() and not in_func_transform()
+        return factor.item() if is_free or self.refusal is not None else factor
 
     def _scaling_of(self, tensor: Tensor) -> _Scaled | None:
         for scaled in self._scaled:
@@ -247,18 +315,19 @@ class Handwritten:
 
 def _operation(name: str) -> str | None:
     """The method of `Scores` for a function such as `mul`, `mul_`, `__mul__`, `__imul__` or `__rmul__`."""
-    if name.startswith("__i") or name in ("__rmul__", "__radd__"):
+    if name in (*_IN_PLACE_OPERATORS, "__rmul__", "__radd__"):
         return OPERATIONS.get(name[3:-2])
     return OPERATIONS.get(name.strip("_"))
 
 
 def _is_in_place(name: str) -> bool:
-    return name.startswith("__i") or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def _result(scores: Scores, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    device = scores.rows.device
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform()
-    if is_traced or device.type == "meta":
-        return func(*args, **kwargs)
-    return Deferred.of(func, args, kwargs, scores.shape, scores.dtype, device)
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _assigned(tensor: Tensor, index: Any, values: Tensor) -> Tensor:
+    tensor[index] = values
+    return tensor

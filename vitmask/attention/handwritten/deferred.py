@@ -1,18 +1,28 @@
 """`Deferred`: the result of a torch function, which is computed only if something looks at its values."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vitmask.attention._compat import constant_when_compiled, map_tensors, tensors_in
+from vitmask.attention._compat import constant_when_compiled, map_tensors, tensors_in, version_of
 from vitmask.errors import AttentionError
 
 # What can be asked of a tensor without its values.
 METADATA = (
     *("shape", "size", "ndim", "dim", "numel", "__len__", "requires_grad"),
     *("dtype", "is_floating_point", "device", "is_cuda", "is_cpu", "is_nested", "is_sparse"),
+)
+
+_TOO_LATE = (
+    "The attention weights of a swapped module are computed when they are first used, and a bias or a mask "
+    "has changed since the forward pass. Use them, or detach them, before the optimiser's step."
+)
+_NO_GRADIENT = (
+    "The scores or weights of a swapped module go straight into an autograd.Function, or out of a reentrant "
+    "checkpoint, where their gradient would be lost. Take `.clone()` of them first."
 )
 
 
@@ -31,6 +41,7 @@ class _Recipe(NamedTuple):
     kwargs: dict[str, Any]
     grad: bool
     autocast: torch.dtype | None
+    versions: list[tuple[Tensor, int]]  # of its real inputs
 
 
 class Deferred(Tensor):
@@ -53,25 +64,34 @@ class Deferred(Tensor):
         grad, kind, inputs = torch.is_grad_enabled(), device.type, tensors_in(args)
         deferred = _Filler.apply(tuple(shape), dtype, device, *inputs).as_subclass(Deferred)
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        deferred.recipe = _Recipe(func, args, kwargs, grad, autocast)
+        versions = [(each, version_of(each)) for each in inputs if not isinstance(each, Deferred)]
+        deferred.recipe = _Recipe(func, args, kwargs, grad, autocast, versions)
         return deferred
 
-    def change_in_place(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Defer a call that overwrites this tensor, its first argument."""
+    def change_in_place(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred":
+        """Defer a call that overwrites this tensor, its first argument. Returns the tensor as it was."""
         before = Deferred.of(func, args, kwargs, self.shape, self.dtype, self.device)
         recipe: Any = before.recipe
         vars(before).update(vars(self))
         self.recipe = recipe._replace(args=(before, *args[1:]))
+        return before
 
     def compute(self) -> Tensor:
         if self.refusal is not None:
             raise AttentionError(self.refusal)
         if self.recipe is not None:
-            func, args, kwargs, grad, autocast = self.recipe
+            func, args, kwargs, grad, autocast, versions = self.recipe
+            if any(version_of(tensor) != version for tensor, version in versions):
+                raise AttentionError(_TOO_LATE)
+            if self.requires_grad and not grad:  # it has left a reentrant checkpoint
+                raise AttentionError(_NO_GRADIENT)
             args, kwargs = map_tensors(computed, (args, kwargs))
             with torch.set_grad_enabled(grad), torch.autocast(self.device.type, autocast, bool(autocast)):
                 self.computed, self.recipe = func(*args, **kwargs), None
         return self.computed
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self if self.refusal is not None else copy.deepcopy(self.compute(), memo)
 
     @classmethod
     def __torch_function__(
@@ -83,7 +103,7 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
 
-def computed(tensor: Tensor) -> Tensor:
+def computed(tensor: Any) -> Any:
     """The tensor itself, or the real one that it stands for."""
     return tensor.compute() if isinstance(tensor, Deferred) else tensor
 
@@ -101,8 +121,7 @@ class _Filler(torch.autograd.Function):
         return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
-        raise AttentionError(
-            "A matrix product inside an attention module goes straight into an autograd.Function, which "
-            "vitmask cannot follow. Give that function `product[...]`."
-        )
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        if gradient.any():  # a module's backward hook sends zeros
+            raise AttentionError(_NO_GRADIENT)
+        return (None,) * len(ctx.needs_input_grad)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitmask.attention.call import Call
@@ -36,7 +37,7 @@ class Scores:
         self.bias: Tensor | None = None
         self.allowed: Tensor | None = None
         self.softmax_axis: int | None = None
-        self.is_shifted = False
+        self.is_shifted = self.is_transposed = False
         self.steps: list[Step] = []
 
     @staticmethod
@@ -89,6 +90,7 @@ class Scores:
         if isinstance(other, Tensor):  # a number moves every score alike, which the softmax undoes
             if (term := self._as_term(other)) is None:
                 return False
+            term = term if term.is_floating_point() else term.to(self.dtype)
             self.bias = term if self.bias is None else self.bias + term
             self.steps.append("mask")
             self._promote(other)
@@ -124,7 +126,7 @@ class Scores:
             return False
         if self.is_shifted and self.softmax_axis is None:
             return False
-        self.rows, self.columns = self.columns, self.rows
+        self.rows, self.columns, self.is_transposed = self.columns, self.rows, not self.is_transposed
         self.shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         self.bias = None if self.bias is None else self.bias.mT
         self.allowed = None if self.allowed is None else self.allowed.mT
@@ -165,6 +167,36 @@ class Scores:
             return True
         self.dropout_p = 1 - (1 - self.dropout_p) * (1 - p) if self.dropout_p else p
         return self.softmax_axis is not None
+
+    def corner(self, index: Any) -> "Scores | None":
+        """Fresh scores for `[..., row:, column:]`, such as the patches without a class token."""
+        if not isinstance(index, tuple) or self.softmax_axis is not None or not self._is_matrix():
+            return None
+        leading, last = index[:-2], index[-2:]
+        if leading != (...,) and leading != (slice(None),) * (len(self.shape) - 2):
+            return None
+        if len(last) != 2 or not all(
+            isinstance(s, slice) and s.stop is None and s.step is None for s in last
+        ):
+            return None
+        corner = Scores(self.rows[..., last[0], :], self.columns[..., last[1], :], self.dtype)
+        corner.shape = (*self.shape[:-2], *corner.shape[-2:])
+        return corner
+
+    def put_back(self, corner: "Scores") -> bool:
+        """Note that a corner is written back to its place, with nothing but biases added to it."""
+        has_only_biases = corner.allowed is None and not corner.is_shifted and not corner.is_transposed
+        if not has_only_biases or any(step != "mask" for step in corner.steps):
+            return False
+        rows, columns = corner.rows.shape[-2], corner.columns.shape[-2]
+        if corner.shape != (*self.shape[:-2], rows, columns):
+            return False
+        if corner.bias is not None:
+            before = self.shape[-1] - columns, 0, self.shape[-2] - rows, 0
+            term = F.pad(corner.bias.expand(*corner.bias.shape[:-2], rows, columns), before)
+            self.bias = term if self.bias is None else self.bias + term
+            self.steps.append("mask")
+        return True
 
     def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Note the operation of that name, as `OPERATIONS` spells it."""
@@ -207,7 +239,8 @@ class Scores:
         query, key = (layout.whole(_regrouped(each, self.batch, batch)).to(dtype) for each in (query, key))
         if mask is not None:
             mask = layout.broadcast(_regrouped(mask, self.batch, batch))
-            mask = mask if mask.dtype in (torch.bool, dtype, torch.float32) else mask.to(dtype)
+            if mask.dtype not in (torch.bool, dtype):
+                mask = mask.to(torch.promote_types(dtype, torch.float32))
         call = Call(query, key, layout.whole(value).to(dtype), mask, self.dropout_p, scale=self.scale)
         arithmetic = Arithmetic(
             steps=tuple("values' dtype" if step == result_dtype else step for step in self.steps),
@@ -218,7 +251,8 @@ class Scores:
 
         def as_result(output: Tensor) -> Tensor:
             result = Operand(layout.undone(output), batch_axes + kept + width).arranged(product.axes)
-            return result.to(result_dtype).contiguous()  # as a product's is, so the model may `view` it
+            # A copy, since the model may `view` a product's result, or change it in place.
+            return result.to(result_dtype, memory_format=torch.contiguous_format, copy=True)
 
         return call, arithmetic, as_result
 
@@ -264,7 +298,6 @@ OPERATIONS = {name: name for name in _NOTED} | {
     "swapaxes": "transpose",
     "type": "to",
     "type_as": "to",
-    "clone": "contiguous",
 }
 _KEYWORDS = ("other", "mask", "value", "dim", "dtype", "_stacklevel", "p", "training", "train", "inplace")
 

@@ -33,11 +33,10 @@ class ValueResidual(nn.Module):
         context: Context,
     ) -> Tensor:
         first = context.shared.setdefault("value_residual", value)
-        if first.shape != value.shape:
+        if first.shape != value.shape or context.is_windowed:
             raise AttentionError(
-                f"value_residual needs the same tokens in every layer, and {context.site.name} has values of "
-                f"shape {tuple(value.shape)} after {tuple(first.shape)}. Choose layers of one stage with "
-                "attention.sites."
+                f"value_residual needs the same tokens in every layer, and {context.site.name} has windows "
+                "or other tokens than the first. Use a plain ViT, or leave it out with attention.sites."
             )
         mixed = torch.lerp(value, first.to(value.dtype), self.share)
         return self.inner(query, key, mixed, attn_mask, dropout_p, scale=scale)
