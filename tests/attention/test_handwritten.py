@@ -1,6 +1,8 @@
 """Attention that is written out by hand: swapped, it gives what the model gives, without the scores."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -202,6 +204,23 @@ def test_the_backend_gets_the_dropout_and_the_plain_query():
 def test_a_needed_argument_is_never_dropped():
     with pytest.raises(AttentionError, match="needs `attn_mask`"):
         swap_attention(Attention(windows), lambda query, key, value: value)(tokens())
+
+
+@pytest.mark.parametrize("form", [scaled_first, in_place, bias_on_patches])
+def test_no_tensor_waits_for_the_garbage_collector(form):
+    kept = []
+
+    def keeping(query, key, value, attn_mask=None):
+        kept.append(weakref.ref(value))
+        return sdpa(query, key, value, attn_mask)
+
+    model = swap_attention(Attention(form), keeping)
+    gc.disable()
+    try:
+        results(model)
+        assert kept[0]() is None
+    finally:
+        gc.enable()
 
 
 class Products(TorchDispatchMode):

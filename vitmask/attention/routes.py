@@ -82,12 +82,12 @@ class Route:
             raise AttentionError(f"A swapped nn.MultiheadAttention takes no nested tensors. {PAD_INSTEAD}")
         if self.shell is not None:
             return self.shell.result(self.attend(self.shell.call(args, kwargs), args, kwargs))
-        interceptor = _SiteInterceptor(self, args, kwargs)
+        interceptor = _SiteInterceptor(visit := _Visit(self, args, kwargs))
         with interceptor:
             forward = self._stock_forward if self.patched_forward is None else self.patched_forward
             output = forward(*args, **kwargs)
-        has_missed = interceptor.handwritten.has_missed and not interceptor.has_called_sdpa
-        if has_missed or (not interceptor.calls and not self.holds_sites):
+        has_missed = interceptor.handwritten.has_missed and not visit.has_called_sdpa
+        if has_missed or (not visit.calls and not self.holds_sites):
             raise self.refusal(interceptor.handwritten.obstacle())
         return interceptor.handwritten.finish(output)
 
@@ -155,27 +155,35 @@ class Route:
         )
 
 
-class _SiteInterceptor(Interceptor):
-    """The interceptor of one call of a swapped module."""
+class _Visit:
+    """One call of a swapped module: what it was given, and the attention calls that it has made."""
 
     def __init__(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        refusal = _NO_WEIGHTS.format(route.site.name or "The model") if route.backend.variant else None
-        self.route, self.handwritten = route, Handwritten(self._by_hand, route.site.known("heads"), refusal)
-        self.given, self.calls, self.has_called_sdpa = (args, kwargs), 0, False
-        super().__init__(self._fused, None if route.is_only_fused else self.handwritten.run, route.weights)
+        self.route, self.args, self.kwargs = route, args, kwargs
+        self.calls, self.has_called_sdpa = 0, False
 
-    def _fused(self, call: Call) -> Tensor:
+    def fused(self, call: Call) -> Tensor:
         self.has_called_sdpa = True
         return self._to_route(call)
 
-    def _by_hand(self, call: Call, arithmetic: Arithmetic) -> Tensor:
+    def by_hand(self, call: Call, arithmetic: Arithmetic) -> Tensor:
         if not arithmetic.over_keys:
             raise self.route.refusal("a softmax over the queries")
         return self._to_route(call)
 
     def _to_route(self, call: Call) -> Tensor:
         self.calls += 1
-        return self.route.attend(call, self.given[0], self.given[1], self.calls - 1)
+        return self.route.attend(call, self.args, self.kwargs, self.calls - 1)
+
+
+class _SiteInterceptor(Interceptor):
+    """The interceptor of a visit. The visit does not refer back, since a cycle would keep its tensors."""
+
+    def __init__(self, visit: _Visit) -> None:
+        self.route = route = visit.route
+        refusal = _NO_WEIGHTS.format(route.site.name or "The model") if route.backend.variant else None
+        self.handwritten = Handwritten(visit.by_hand, route.site.known("heads"), refusal)
+        super().__init__(visit.fused, None if route.is_only_fused else self.handwritten.run, route.weights)
 
 
 def route_of(module: nn.Module) -> Route | None:
