@@ -198,6 +198,8 @@ class WatchedRun:
                     "To go on with a watched run, pass resume=True."
                 )
             self.recorder.go_on_from(earlier, "data", "result", "validated_step")
+            # Without `step=` the count goes on from there, and so rewinds nothing.
+            self.step = self.step or max((row["step"] for row in files.metrics.read()), default=0)
             self._must_rewind = True
         (files.path / _ORIGIN_FILE).unlink(missing_ok=True)
 
