@@ -18,10 +18,11 @@ from vitmask.attention.routes import Observer, passes_of, routes_of
 
 
 @contextmanager
-def observing(model: nn.Module, observer: Observer) -> Iterator[None]:
+def observing(model: nn.Module, observer: Observer, *, defers: bool = False) -> Iterator[None]:
     """While active, `observer(site, backend, call)` runs in place of each attention call of the model.
 
-    In a model that was never swapped, the backend is torch's SDPA, or the model's own `Arithmetic`.
+    In a model that was never swapped, the backend is torch's SDPA, or the model's own `Arithmetic`. With
+    `defers`, its hand-written scores are `Deferred`, so that a hook can tell them from other tensors.
     """
     with ExitStack() as stack:
         for route in (routes := routes_of(model)).values():
@@ -30,18 +31,18 @@ def observing(model: nn.Module, observer: Observer) -> Iterator[None]:
         for passes in passes_of(model):  # an observed pass is not the training loop's latest
             stack.callback(setattr, passes, "losses", passes.losses)
         if not routes:
-            stack.enter_context(_StockInterceptor(model, observer, stack))
+            stack.enter_context(_StockInterceptor(model, observer, stack, defers))
         yield
 
 
 class _StockInterceptor(Interceptor):
     """The interceptor around a model that was never swapped. Hooks tell it which module is running."""
 
-    def __init__(self, model: nn.Module, observer: Observer, hooks: ExitStack) -> None:
+    def __init__(self, model: nn.Module, observer: Observer, hooks: ExitStack, defers: bool) -> None:
         self.observer, self.running, self.handwritten = (
             observer,
             [("", False)],
-            Handwritten(self._by_hand, defers=False),
+            Handwritten(self._by_hand, defers=defers),
         )
         fused = Adapter(sdpa)
         super().__init__(lambda call: observer(self.running[-1][0], fused, call), self.handwritten.run)

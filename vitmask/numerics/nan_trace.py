@@ -54,7 +54,7 @@ def locate_non_finite(model: nn.Module, compute_loss: Callable[[], Tensor]) -> O
         return origin
     tracer = _Tracer()
     with ExitStack() as stack:
-        stack.enter_context(observing(model, tracer.attention))
+        stack.enter_context(observing(model, tracer.attention, defers=True))
         for name, module in model.named_modules():
             stack.enter_context(module.register_forward_hook(tracer.hook_for(name or "the model")))
         loss = compute_loss()
