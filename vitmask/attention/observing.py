@@ -39,18 +39,14 @@ class _StockInterceptor(Interceptor):
     """The interceptor around a model that was never swapped. Hooks tell it which module is running."""
 
     def __init__(self, model: nn.Module, observer: Observer, hooks: ExitStack, defers: bool) -> None:
-        self.observer, self.running, self.handwritten = (
-            observer,
-            [("", False)],
-            Handwritten(self._by_hand, defers=defers),
-        )
+        self.observer, self.handwritten = observer, Handwritten(self._by_hand, defers=defers)
+        self.running = [("", False)]  # each module's name, and whether the mode was entered for it
         fused = Adapter(sdpa)
         super().__init__(lambda call: observer(self.running[-1][0], fused, call), self.handwritten.run)
         for name, module in model.named_modules():
             # torch's other layers hold no attention, and hooks on them would be a sixth of a small probe.
-            if isinstance(module, nn.MultiheadAttention) or not type(module).__module__.startswith(
-                "torch.nn."
-            ):
+            is_torchs = type(module).__module__.startswith("torch.nn.")
+            if isinstance(module, nn.MultiheadAttention) or not is_torchs:
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: self._enter(name)))
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
