@@ -1,5 +1,6 @@
 """Hang-ups, closed pipes, dead workers, frozen ranks and a scheduler's signals."""
 
+import json
 import multiprocessing
 import os
 import pty
@@ -12,7 +13,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.commands import Background, checkpoint, record, rows, srun_tasks, train_command, wait_until
+from tests.commands import Background, checkpoint, record, rows, srun_tasks, train, train_command, wait_until
 from tests.distributed.mishaps import mishap
 from vitmask import terminal
 from vitmask.distributed.signals import StopSignals
@@ -240,3 +241,14 @@ def test_output_can_be_sent_to_a_file_as_plain_text(tmp_path):
     (process := multiprocessing.get_context("fork").Process(target=job)).start()
     process.join()
     assert (tmp_path / "log").read_text() == "one\nWarning: two\nthree\nfour\n"
+
+
+def test_a_stopped_job_is_interrupted_although_rank_0_saw_a_closed_connection(tmp_path, monkeypatch):
+    def as_if_rank_1_gave_up_first(*arguments):
+        failed = record(train(tmp_path / "alone")) | {"status": "failed", "error": "Connection closed"}
+        (tmp_path / "run").mkdir(exist_ok=True)
+        (tmp_path / "run" / "run.json").write_text(json.dumps(failed))
+        raise Interrupted(signal.SIGTERM)
+
+    monkeypatch.setattr("vitmask.cli.launch.run_ranks", as_if_rank_1_gave_up_first)
+    assert record(train(tmp_path / "run", "trainer.devices=2", expect=143))["status"] == "interrupted"

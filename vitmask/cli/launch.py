@@ -113,5 +113,5 @@ def _record_ending(run: RunDirectory, ending: FailedElsewhere | Interrupted) -> 
     status = run.read()["status"]
     if isinstance(ending, FailedElsewhere) and status != "finished":
         run.update(status="failed", error=ending.failure.message, non_finite=ending.failure.non_finite)
-    elif status == "running":
-        run.update(status="interrupted")
+    elif status == "running" or (status == "failed" and not run.read().get("non_finite")):
+        run.update(status="interrupted", error=None)  # rank 0 fails if another gives up waiting before it
