@@ -1,7 +1,9 @@
-"""`Run`: a training run as a comparison sees it, and finding the runs under some folders."""
+"""`Run`: a run as a comparison sees it, and finding the runs under some folders."""
 
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +36,7 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """The record and logs of a run of the trainer, or of a watched loop."""
+    """The record and logs of a run of the trainer, of a watched loop, or of an evaluation."""
 
     path: Path
     record: Record
@@ -44,6 +46,7 @@ class Run:
     probes: list[Row]
     speed: list[Row]
     tuning: Tuning | None = None
+    steps_go_back: bool = False  # as in a loop that counted them anew in each epoch
 
     @property
     def config(self) -> dict[str, Any]:
@@ -70,6 +73,10 @@ class Run:
     def is_watched(self) -> bool:
         """Whether it is someone's own loop, which `watch` recorded."""
         return self.record["kind"] == "watch"
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.record["kind"] == "eval"
 
     @property
     def has_nothing_to_probe(self) -> bool:
@@ -102,7 +109,7 @@ class Run:
     @property
     def last_step(self) -> int:
         if self.record["status"] == "finished":  # a watched loop has no plan: its `steps` are those done
-            return self.record["last_step"] or self.record["steps"]
+            return self.record["last_step"] or self.record["steps"] or 0
         return int(self.steps[-1]) if len(self.steps) else 0
 
     @property
@@ -128,16 +135,25 @@ class Run:
 
     def callbacks(self) -> dict[str, Any]:
         """The keys of its `callbacks` section, with paths into its own directory made relative."""
+        if self.is_watched:  # all of whose config is in its setting
+            return {}
         return flatten({"callbacks": relocated_config(self.record, ".").get("callbacks", {})})
 
     def setting(self) -> dict[str, Any]:
-        """All that decides the result, apart from attention and the seed."""
-        recipe = recipe_of(self.config) | {
-            "data fingerprint": "/".join(self.record["data"]["fingerprint"].values()),
-            "first step": self.record["first_step"],
+        """The config keys that decide the result, apart from attention and the seed."""
+        config = {key: value for key, value in self.config.items() if key not in ("seed", "attention")}
+        return flatten(config) if self.is_watched else recipe_of(config)  # any key of a loop's may count
+
+    def inputs(self) -> dict[str, Hashable | None]:
+        """What else decides the result, and is the same for every seed. None where that was not recorded."""
+        data = self.record["data"]["fingerprint"]
+        return {
+            "training data": data.get("train"),
+            "validation data": data.get("val"),
+            "weights file": self.record["weights_digest"],
             "model code": self.record["model_source"],
+            "first step": self.record["first_step"],
         }
-        return {key: recipe[key] for key in recipe if key != "seed" and not key.startswith("attention.")}
 
     def omission(self) -> Omission:
         """Why a run that did not finish is left out."""
@@ -152,19 +168,21 @@ class Run:
 
 
 def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
-    """The training runs in and under the folders, and the directories that hold something else."""
+    """The runs in and under the folders, and those left out. Evaluations count where nothing was trained."""
     runs, omissions = [], []
     found = {path.resolve(): path for folder in folders for path in _run_directories(folder)}
     for path in found.values():
         directory = RunDirectory(path)
         try:
-            if (record := directory.read())["kind"] == "eval":
-                omissions.append(Omission(path, "evaluation", "It is not a training run."))
-            else:
-                runs.append(_load(directory, record))
+            runs.append(_load(directory))
         except RunError as error:
             omissions.append(Omission(path, "unreadable", str(error)))
-    return runs, omissions
+    if not (trained := [run for run in runs if not run.is_evaluation]):
+        return runs, omissions
+    reason = "It is not a training run. Compare evaluations on their own."
+    return trained, omissions + [
+        Omission(run.path, "evaluation", reason) for run in runs if run.is_evaluation
+    ]
 
 
 def _run_directories(folder: Path) -> list[Path]:
@@ -182,15 +200,16 @@ def _run_directories(folder: Path) -> list[Path]:
     return found
 
 
-def _load(directory: RunDirectory, record: Record) -> Run:
+def _load(directory: RunDirectory) -> Run:
+    record, logged = directory.read(), directory.metrics.read()
     by_step: dict[int, Row] = {}
-    for row in directory.metrics.read():
+    for row in logged:
         by_step.setdefault(row["step"], {}).update(row)
     rows = [by_step[step] for step in sorted(by_step)]
     training = [row for row in rows if "train/loss" in row]
     steps = np.array([row["step"] for row in training], dtype=np.int64)
     losses = np.array([row["train/loss"] for row in training], dtype=np.float64)
     validations = [row for row in rows if "val/top1" in row]
-    return Run(
-        directory.path, record, steps, losses, validations, directory.probes.read(), directory.speed.read()
-    )
+    go_back = any(b < a for a, b in pairwise(row["step"] for row in logged if "train/loss" in row))
+    probes, speed = directory.probes.read(), directory.speed.read()
+    return Run(directory.path, record, steps, losses, validations, probes, speed, steps_go_back=go_back)

@@ -101,10 +101,16 @@ class Recorder:
     def log(self, rows: list[Row]) -> None:
         """Add rows to metrics.jsonl. The latest `val/` scores are the run's result."""
         self._append(self.files.metrics, rows)
-        for row in rows:
-            self.record["result"] |= {key: value for key, value in row.items() if key.startswith("val/")}
-            if "val/top1" in row:
-                self.record["validated_step"] = row["step"]
+        self._note_result(rows)
+
+    def rewind(self, step: int) -> None:
+        """Drop all that was logged from `step` on, and the result that came of it."""
+        logs = (self.files.metrics, self.files.probes, self.files.speed)
+        lengths = [log.length_up_to(lambda row: row["step"] < step) for log in logs]
+        for log, length in zip(logs, lengths, strict=True):  # only now, so that damage in one cuts none
+            log.cut(length)
+        self.record |= {"result": {}, "validated_step": None}
+        self._note_result(self.files.metrics.read())
 
     def log_speed(self, step: int, images: int) -> None:
         """Add a row to speed.jsonl, for the `images` that all ranks took since the last one."""
@@ -113,15 +119,15 @@ class Recorder:
 
     def note_start(self, replay: Replay) -> None:
         """Record the run's first pass, by which a comparison checks that two runs began alike."""
-        first = replay.first_pass()
-        self.record["start"] = {"fingerprint": first.fingerprint, "output": first.output}
-        self.record["data"]["classes"] = self.record["data"].get("classes") or first.classes
+        first = replay.first_pass()._asdict()
+        self.record["data"]["classes"] = self.record["data"].get("classes") or first["classes"]
+        self.record["start"] = {key: value for key, value in first.items() if key != "classes"}
 
-    def probe(self, step: int, replay: Replay) -> dict[str, Measurement]:
-        """Measure each attention site against float64, and add a row to probes.jsonl."""
+    def probe(self, step: int, replay: Replay, **about: Any) -> dict[str, Measurement]:
+        """Measure each attention site against float64, and add a row to probes.jsonl, with `about` in it."""
         started = time.perf_counter()
         sites = replay.probe()
-        self._append(self.files.probes, [{"step": step, "sites": sites}])
+        self._append(self.files.probes, [{"step": step, "sites": sites, **about}])
         self.record["probe_seconds"] += time.perf_counter() - started
         return sites
 
@@ -154,6 +160,12 @@ class Recorder:
     @property
     def _is_own_loop(self) -> bool:
         return self.record["kind"] == "watch"
+
+    def _note_result(self, rows: list[Row]) -> None:
+        for row in rows:
+            self.record["result"] |= {key: value for key, value in row.items() if key.startswith("val/")}
+            if "val/top1" in row:
+                self.record["validated_step"] = row["step"]
 
     def _append(self, log: Log, rows: list[Row]) -> None:
         if self.writes and rows:

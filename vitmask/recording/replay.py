@@ -1,7 +1,7 @@
 """`Replay`: a training pass that can be run again, to probe it, trace its NaN, or note how a run began."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ class FirstPass(NamedTuple):
     """The evidence that two runs began alike."""
 
     fingerprint: str  # of the inputs and the weights, less a backend's own. It ignores their names
+    layout: str  # a digest of the weights' names and shapes
+    weights: str  # a digest of their values, which tells them apart exactly where the layout is the same
     output: list[float] | None
     classes: int | None
 
@@ -87,8 +89,11 @@ class Replay:
         energy = sum(
             each.data.cpu().double().square().sum().item() for each in weights + tensors_in(self.inputs)
         )
+        state = own_state(self.model)
         return FirstPass(
-            hashlib.sha256(f"{energy:.11e}".encode()).hexdigest()[:16],
+            _short_hash(f"{energy:.11e}"),
+            _short_hash(repr([(name, *tensor.shape) for name, tensor in state.items()])),
+            digest_of(state.values()),
             None if shown is None else shown.flatten()[:_OUTPUTS_KEPT].tolist(),
             logits.shape[1] if logits is not None and logits.ndim == 2 else None,
         )
@@ -106,6 +111,22 @@ class Replay:
             if in_eval:
                 self.model.eval()
             yield
+
+
+def own_state(model: nn.Module) -> dict[str, Tensor]:
+    """A model's weights and buffers, less those of a backend."""
+    state = model.state_dict().items()
+    return {name: value for name, value in state if isinstance(value, Tensor) and not is_in_backend(name)}
+
+
+def digest_of(tensors: Iterable[Tensor]) -> str:
+    """A hash that changes with any bit of the tensors, and not with their order."""
+    as_bytes = (each.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8) for each in tensors)
+    return _short_hash("".join(sorted(hashlib.sha256(each.numpy()).hexdigest() for each in as_bytes)))
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def unreached_sites(model: nn.Module, reached: Collection[str]) -> list[str]:

@@ -41,9 +41,11 @@ _NOT_RECORDED: Record = {
     "model_source": None,
     "parameters": None,
     "optimizer": None,
+    "weights_digest": None,
     "start": None,
     "steps": None,
     "first_step": 0,
+    "step_offset": 0,
     "last_step": None,
     "validated_step": None,
     "result": {},
@@ -51,6 +53,7 @@ _NOT_RECORDED: Record = {
     "error": None,
     "non_finite": None,
     "probe_error": None,
+    "probe_seconds": 0.0,
 }
 
 

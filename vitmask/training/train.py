@@ -18,6 +18,7 @@ from vitmask.errors import ConfigError, Interrupted
 from vitmask.models.build import nudge_weights
 from vitmask.numerics.probes import TOKENS
 from vitmask.recording.recorder import Recorder
+from vitmask.recording.replay import digest_of
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.resuming import earlier_run, recipe_of
 from vitmask.runs.wandb_access import require_valid_project
@@ -58,6 +59,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             ranks.say(f"{run.path} is finished already, so it is skipped.")
             return
         start = find_start(settings, run, ranks)
+        if ranks.is_main and start.weights and not start.step:
+            record["weights_digest"] = digest_of(start.weights.state.values())
 
         # Build all that can be refused, before anything is written.
         assert dataset.train is not None
@@ -89,7 +92,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         record["attention"] |= dry.record()
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, hardware.nodes)
         if ranks.is_main and earlier:  # read again, since `best` goes with a damaged best.ckpt
-            recorder.go_on_from(run.read(), "command", "cwd", "first_step", "best")
+            kept = ["command", "cwd", "first_step", "best"] + ["weights_digest"] * start.is_resume
+            recorder.go_on_from(run.read(), *kept)
         if ranks.is_main and not start.is_resume:
             recorder.note_start(module.replay(first_batch, hardware.dtype))
         if start.is_new_control:  # only now, since the control starts from its baseline's weights
