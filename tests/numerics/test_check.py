@@ -247,10 +247,11 @@ def test_nonsense_is_reported_not_raised(function, message):
 )
 def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(allow_tf32):
     def in_a_process_of_its_own():  # torch never forgets which switch was used
-        matmul, seen = torch.backends.cuda.matmul, set()
+        matmul, convolution, seen = torch.backends.cuda.matmul, torch.backends.cudnn.conv, set()
         allow_tf32()
-        check(lambda q, k, v: seen.add(matmul.fp32_precision))
-        assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+        check(lambda q, k, v: seen.update({matmul.fp32_precision, convolution.fp32_precision}))
+        assert seen - {"none"} == {"ieee"}
+        assert matmul.fp32_precision == convolution.fp32_precision == "tf32"
 
     process = multiprocessing.get_context("fork").Process(target=in_a_process_of_its_own)
     process.start()

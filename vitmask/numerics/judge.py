@@ -129,7 +129,7 @@ def judge(
     if found.verdict != Verdict.OTHER_FORMULA:
         return found
     is_slight = found.oracle.deviation("output", found.results["output"]).error <= _GROSS
-    if not (runner.yardstick == "itself" and is_slight):
+    if not (runner.yardstick == "itself" and is_slight) and not _fits_three_tf32_passes(found):
         # A real upstream gradient may reach a single token, which is too few to judge by.
         sample = found if upstream is None else _by_budget(runner, call, None, parts)
         if not _is_rounding(runner, call, sample, may_round):
@@ -160,6 +160,17 @@ def _results_and_oracle(
     if runner.yardstick == "softmax":
         return results, SoftmaxOracle(exact, upstream)
     return results, VariantOracle(runner, exact, upstream, lazy=lazy)
+
+
+def _fits_three_tf32_passes(found: Judgement) -> bool:
+    """Whether the error is as small as that of a float32 kernel on tensor cores.
+
+    They cut each partial sum toward zero. So their error grows with the length, and is as smooth as a
+    formula's: in emulation it reaches 2 budgets at 197 tokens, and 10 at 1,025.
+    """
+    call = found.oracle.call
+    tokens = max(call.query.shape[-2], call.key.shape[-2])
+    return call.value.dtype == torch.float32 and found.worst.budget_used <= 2 + tokens / 64
 
 
 def _is_rounding(runner: Runner, call: Call, found: Judgement, may_round: bool) -> bool:

@@ -17,7 +17,7 @@ from vitmask.attention.adapter import Adapter, built_for, is_whole_module, name_
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError, VitmaskError
 from vitmask.numerics._compat import map_tensors
-from vitmask.numerics.precision import HALF, noise_like, seeded
+from vitmask.numerics.precision import HALF, noise_like, seeded, without_tf32
 from vitmask.numerics.runner import INPUT, SHARED, Results, Runner, copier, is_parameter, isolated
 from vitmask.numerics.stacks import inner_backends, rounding_around_inner
 from vitmask.targets import place_of
@@ -197,6 +197,7 @@ class VariantOracle(Oracle):
                 squares[part] += distance(result, self.truth[part]) ** 2 / _DRAWS
         return {part: math.sqrt(square) for part, square in squares.items()}
 
+    @without_tf32()  # for a variant that runs in nothing wider than float32
     def _results(self, changed: dict[str, Tensor], upstream: Tensor) -> Results:
         with self._exact.with_inputs(self._wide, changed) as (runner, call):
             results = {part: result.double() for part, result in runner.differentiate(call, upstream).items()}
@@ -289,6 +290,7 @@ def _spelled_out(call: Call, dtype: torch.dtype) -> Call:
 
 
 @torch.no_grad()
+@without_tf32()
 def _attend(
     original: Call, upstream: Tensor, work: torch.dtype, storage: torch.dtype
 ) -> tuple[Results, Tensor, Tensor]:

@@ -74,16 +74,25 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def without_tf32() -> ExitStack:
-    """A block with true float32 products. torch raises if its two switches are mixed: use the caller's."""
-    undo = ExitStack()
-    try:
-        if (precision := torch.get_float32_matmul_precision()) != "highest":
-            undo.callback(torch.set_float32_matmul_precision, precision)
-            torch.set_float32_matmul_precision("highest")
-    except RuntimeError:
-        backends: Any = torch.backends
-        for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
-            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
-    return undo
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A block with true float32 products and convolutions.
+
+    torch raises if its old and its new switches are mixed, so this uses the kind that the caller did.
+    """
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        try:
+            precision, in_convolutions = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+        except RuntimeError:
+            for operation in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv):
+                undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+                operation.fp32_precision = "ieee"
+        else:
+            if precision != "highest":
+                undo.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+            if in_convolutions:  # as it is by default
+                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
+        yield

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vitmask.attention.call import Call, default_scale
 from vitmask.attention.inspection import kernel_name
-from vitmask.errors import WrongKernelError
+from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
 from vitmask.numerics.faults import (
@@ -146,7 +146,7 @@ def _first_images(captured: Captured) -> Captured:
 
 def _as_in_training(runner: Runner, call: Call) -> tuple[Runner, Call]:
     """The backend in training mode and a dropout rate that takes its path, unless that makes it random."""
-    trained, rate = runner, _DROPS_NOTHING if call.dropout_p else 0.0
+    trained, rate = runner, _DROPS_NOTHING if call.dropout_p and _takes_any_rate(runner, call) else 0.0
     if runner.backend.module is not None and runner.yardstick == "softmax":
         (trained := runner.copy()).backend.module.train()  # type: ignore[union-attr]
     if rate or trained is not runner:
@@ -155,6 +155,14 @@ def _as_in_training(runner: Runner, call: Call) -> tuple[Runner, Call]:
         if not torch.equal(first, second):
             trained, rate = runner, 0.0
     return trained, call._replace(dropout_p=rate)
+
+
+def _takes_any_rate(runner: Runner, call: Call) -> bool:
+    """Whether a tiny rate of dropout runs the kernel that trains. cuDNN takes only multiples of 1/16."""
+    try:
+        return _kernel(runner, call._replace(dropout_p=_DROPS_NOTHING)) == _kernel(runner, call)
+    except AttentionError:  # the kernel is pinned
+        return False
 
 
 def _normalised(upstream: Tensor | None, call: Call) -> Tensor | None:

@@ -139,7 +139,8 @@ class Runner:
         require_shape(output, upstream.shape, self.backend)
         grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
         if output.requires_grad:
-            upstream = lay_out(upstream.to(output.dtype))
+            # Up to torch 2.13, cuDNN's attention assumes the strides of the first upstream gradient it saw.
+            upstream = lay_out(torch.empty_like(output).copy_(upstream))
             grads = list(torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True))
         grads = [grad.to(output.device) for grad in grads]
         return {"output": output.detach(), **dict(zip(leaves, grads, strict=True))}
