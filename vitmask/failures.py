@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vitmask.errors import NonFiniteError, VitmaskError
+from vitmask.redaction import redacted
 
 _PLUMBING = ("/lightning/", "/hydra/", "/torch/nn/", "/torch/optim/", "/torch/utils/_", "/contextlib.py")
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*?\) (is killed by signal: [\w ]+|exited unexpectedly)")
@@ -20,6 +21,9 @@ class Failure:
     message: str
     traceback: str = ""  # only for errors that vitmask did not foresee, such as one in the user's function
     non_finite: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", redacted(self.message))  # only this process may know the secret
 
     @classmethod
     def of(cls, error: BaseException, where: str = "") -> "Failure":

@@ -14,6 +14,8 @@ from typing import IO, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from vitmask.redaction import redacted
+
 WARNINGS_FILE = "VITMASK_WARNINGS_FILE"  # a variable that names a file which also gets each warning, as JSON
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -76,7 +78,7 @@ def warn(text: str) -> None:
     errors.print(printable(f"Warning: {text}"), style="yellow", soft_wrap=True)
     if path := os.environ.get(WARNINGS_FILE):
         with suppress(OSError), open(path, "a") as file:
-            print(json.dumps(text), file=file)
+            print(json.dumps(redacted(text)), file=file)
 
 
 def report(error: str, traceback: str = "") -> None:
@@ -85,8 +87,8 @@ def report(error: str, traceback: str = "") -> None:
 
 
 def printable(text: str) -> str:
-    """The text with escapes for what is not valid UTF-8, as a file name may hold."""
-    return text.encode(errors="backslashreplace").decode()
+    """The text without secrets, and with escapes for what is not valid UTF-8, as a file name may hold."""
+    return redacted(text).encode(errors="backslashreplace").decode()
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

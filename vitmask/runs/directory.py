@@ -1,6 +1,7 @@
 """`RunDirectory`: the files of one run. docs/runs.md describes their format."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ import filelock
 
 from vitmask.atomic import atomic_write
 from vitmask.errors import RunError
+from vitmask.redaction import redacted
 from vitmask.runs.logs import Log, Row, strict
 from vitmask.runs.upgrade import FORMAT, upgrade, with_defaults
 from vitmask.settings import ModelSettings
@@ -61,7 +63,7 @@ class RunDirectory:
     """A run's record, logs and checkpoints. What is read has today's format, whichever release wrote it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = Path(os.path.expanduser(path))
         self.record_file = path / "run.json"
         self.checkpoint = path / "checkpoints" / "last.ckpt"
         self.best_checkpoint = path / "checkpoints" / "best.ckpt"
@@ -74,6 +76,7 @@ class RunDirectory:
     @classmethod
     def with_checkpoint(cls, path: Path) -> tuple["RunDirectory", Path]:
         """From a run's directory, that run and its last checkpoint. From a checkpoint, its run and itself."""
+        path = Path(os.path.expanduser(path))
         run = cls(path.absolute().parents[1] if path.is_file() else path)
         run.refuse_if_watched("Load the weights that the loop saved with model.weights=FILE.")
         if run.read()["kind"] == "eval" or not (path.is_file() or run.checkpoint.exists()):
@@ -86,18 +89,17 @@ class RunDirectory:
         return [file for file in files if file.exists()]
 
     def read(self) -> Record:
-        """The run's record. Reading changes no file."""
-        record, _ = upgrade(self._as_stored())
-        return with_defaults(record, _NOT_RECORDED)
+        """The run's record, without any secret that an earlier release stored. Reading changes no file."""
+        return redacted(self._upgraded())
 
     def write(self, record: Record) -> None:
-        """Replace the record. A directory of an earlier format becomes one of today's."""
+        """Replace the record, less its secrets. A directory of an earlier format becomes one of today's."""
         # The probes go first: a row can be upgraded twice, so a crash in between does no harm.
         if self.record_file.exists() and self._as_stored()["format"] < FORMAT:
             self.probes.store_upgraded()
         stamp = {"format": FORMAT, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
         with atomic_write(self.record_file) as file:
-            file.write(json.dumps(strict(stamp | record | stamp), indent=2).encode() + b"\n")
+            file.write(json.dumps(strict(stamp | redacted(record) | stamp), indent=2).encode() + b"\n")
 
     def update(self, **changes: Any) -> None:
         """Change some keys of the record."""
@@ -111,7 +113,7 @@ class RunDirectory:
 
     def config_for(self, directory: Path | str) -> dict[str, Any]:
         """The run's config, with every path into its own directory leading into `directory` instead."""
-        return relocated_config(self.read(), directory)
+        return relocated_config(self._upgraded(), directory)
 
     def rows(self) -> list[Row]:
         """The rows of all three logs."""
@@ -166,6 +168,9 @@ class RunDirectory:
         if record is None or "status" not in record or not isinstance(record.get("config"), dict):
             raise RunError(f"{self.record_file} is damaged, or is not vitmask's. Restore it from a copy.")
         return record
+
+    def _upgraded(self) -> Record:
+        return with_defaults(upgrade(self._as_stored())[0], _NOT_RECORDED)
 
     def _upgraded_probes(self, rows: list[Row]) -> list[Row]:
         return upgrade(self._as_stored(), rows)[1]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vitmask.errors import WeightsError
+from vitmask.redaction import without_secrets
 from vitmask.runs.directory import read_versioned
 
 EXPORT_RECORD = "vitmask.json"
@@ -26,4 +27,5 @@ def export_record(path: Path) -> dict[str, Any] | None:
 
 
 def write_export_record(folder: Path, record: dict[str, Any]) -> None:
+    record = record | without_secrets({key: record[key] for key in ("design", "attention")})
     (folder / EXPORT_RECORD).write_text(json.dumps({"format": _FORMAT, **record}, indent=2) + "\n")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vitmask.errors import RunError
+from vitmask.redaction import without_secrets
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.settings.attention import own_code
 from vitmask.settings.keys import differing_keys, flatten
@@ -39,7 +40,7 @@ _TRAINER_RECIPE = (
 
 def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """A run's recipe: the keys of its config that decide what it learns, as `section.key`."""
-    flat = flatten(config)
+    flat = flatten(without_secrets(config))
     return {key: flat[key] for key in flat if key in _TRAINER_RECIPE or not key.startswith(_LOGISTICS)}
 
 

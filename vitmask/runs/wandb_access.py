@@ -1,14 +1,19 @@
 """Start a W&B run without ever prompting: online if the user is logged in, otherwise offline."""
 
 import os
+import re
 import shlex
+import subprocess
+import sys
 import textwrap
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vitmask.errors import ConfigError
+from vitmask.redaction import redacted
 
 _INIT_TIMEOUT = 30
 
@@ -19,10 +24,12 @@ def project_name(configured: str | None) -> str:
 
 def require_valid_project(configured: str | None) -> None:
     """Raises ConfigError for a project's name that W&B would refuse."""
+    if re.fullmatch(r"[\w.-]{1,128}", project := project_name(configured)):
+        return  # which spares the import
     import wandb
 
     try:
-        wandb.Settings(project=(project := project_name(configured)))
+        wandb.Settings(project=project)
     except wandb.Error as error:
         team, _, name = project.partition("/")
         remedy = f"For a team's project, set logger.entity={team} logger.project={name}"
@@ -50,9 +57,21 @@ def offline_reason() -> str | None:
         return f"your login cannot be used ({_in_brief(error)})"
 
 
+def hide_from_trackers() -> None:
+    """Redact what W&B and its kin record by themselves: the command line, and the git remote."""
+    sys.argv = redacted(sys.argv)
+    with suppress(OSError):
+        remote = subprocess.run(
+            ["git", "config", "remote.origin.url"], capture_output=True, check=False
+        ).stdout
+        if (hidden := redacted(url := os.fsdecode(remote).strip())) != url:
+            os.environ["WANDB_GIT_REMOTE_URL"] = hidden
+
+
 def start_run(folder: Path, tell: Callable[[str], None], **identity: Any) -> Any:
     """A new W&B run. `identity` goes to `wandb.init`, and `tell` gets one line on where the curves go."""
     os.environ.setdefault("WANDB_SILENT", "true")
+    hide_from_trackers()
     import wandb
 
     identity.setdefault("id", uuid.uuid4().hex[:12])  # WANDB_RUN_ID would put it into another run

@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from vitmask.backend_names import MODIFIERS, RESERVED, VARIANTS, split_stack, wrong_member
+from vitmask.redaction import without_secrets
 from vitmask.settings.validation import VARIANT_ARGUMENTS, OpenSection, require_within
 from vitmask.targets import absolute_address, is_address, short_name
 
@@ -97,7 +98,7 @@ def addresses_in(attention: Mapping[str, Any]) -> dict[str, str]:
 def title_options(attention: Mapping[str, Any]) -> dict[str, Any]:
     """The options that set a backend apart in its title. How it is judged does not."""
     left_out = {*AttentionSettings.model_fields, "variant", "reference"}
-    options = {key: value for key, value in attention.items() if key not in left_out}
+    options = {key: value for key, value in without_secrets(attention).items() if key not in left_out}
     options |= {key: short_name(address) for key, address in own_code(attention).items() if key != "fn"}
     is_custom = attention.get("name") == "custom"
     return {

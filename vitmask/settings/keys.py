@@ -1,6 +1,7 @@
 """The config's keys, written as `section.key`, and their defaults from configs/base.yaml."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,11 +38,14 @@ def map_strings(config: Any, change: Callable[[str, str], str], key: str = "") -
 
 def targets_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that name code, or hold a list in which something does."""
-    return {
-        key: value
-        for key, value in flatten(config).items()
-        if value and (key.endswith("_target_") or (isinstance(value, list) and "_target_" in repr(value)))
-    }
+    found: dict[str, Any] = {}
+    for name, value in config.items():
+        key = repr(name) if not re.fullmatch(r"[\w-]+", str(name)) else name  # or "a.b" could hide a's b
+        if isinstance(value, Mapping):
+            found |= {f"{key}.{inner}": target for inner, target in targets_in(value).items()}
+        elif value and (name == "_target_" or (isinstance(value, list) and "_target_" in repr(value))):
+            found[key] = value
+    return found
 
 
 def differing_keys(*flat_configs: Mapping[str, Any]) -> list[str]:

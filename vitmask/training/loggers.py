@@ -8,7 +8,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from vitmask.errors import ConfigError
+from vitmask.redaction import redacted
 from vitmask.runs.logs import Row, scalars_of
+from vitmask.runs.wandb_access import hide_from_trackers
 from vitmask.targets import Instantiate, parameters_of
 from vitmask.terminal import warn
 
@@ -31,6 +33,7 @@ class RunLogger(Logger):
         self._held: Row = {}
         self._logged_keys: set[str] = set()
         for key, config in configs.items():
+            hide_from_trackers()
             if "save_dir" in parameters_of(config["_target_"], f"{key}._target_"):
                 config = {"save_dir": str(directory)} | config
             if not isinstance(logger := instantiate(config, key), Logger):
@@ -61,7 +64,7 @@ class RunLogger(Logger):
 
     def start_others(self, config: dict[str, Any], earlier_rows: list[Row]) -> None:
         for logger in self.others:
-            logger.log_hyperparams(config)
+            logger.log_hyperparams(redacted(config))
             if isinstance(logger, CSVLogger):  # it starts its file anew, so a resumed run fills it again
                 self._send(logger, sorted(earlier_rows, key=lambda row: row["step"]))
 

@@ -29,6 +29,7 @@ from vitmask.numerics.gradients import gradient_report
 from vitmask.numerics.precision import autocast_to
 from vitmask.numerics.runner import first_call
 from vitmask.recording.replay import unreached_sites
+from vitmask.redaction import without_secrets
 from vitmask.runs.directory import Record
 from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
@@ -66,8 +67,8 @@ class Setup:
     def about(self) -> dict[str, Any]:
         """What a checkpoint needs so that its weights can be used with no other file."""
         return {
-            "design": self.design,
-            "attention": self.attention,
+            "design": without_secrets(self.design),
+            "attention": without_secrets(self.attention),
             "heads": attention_heads(self.module.model),
             "preprocessing": asdict(self.data.transform.preprocessing),
             "classes": self.head.classes,
