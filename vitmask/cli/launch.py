@@ -20,8 +20,8 @@ from vitmask.errors import Interrupted, RunError
 from vitmask.failures import FailedElsewhere
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import Settings
-from vitmask.targets import import_and_freeze
 from vitmask.training.job import Job
+from vitmask.training.startup import import_task
 
 
 def launch(
@@ -99,9 +99,7 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
 
 def _import_task(job: Job) -> Callable[[Job, Ranks, StopSignals], None]:
     """The function that each rank runs. Importing it loads Lightning, so mistakes are refused before."""
-    if job.kind == "train":
-        return import_and_freeze("vitmask.training.train").train
-    return import_and_freeze("vitmask.training.evaluate").evaluate
+    return import_task("train").train if job.kind == "train" else import_task("evaluate").evaluate
 
 
 def _last_written(run: RunDirectory) -> int | None:

@@ -20,8 +20,8 @@ from vitmask.errors import ConfigError, Interrupted, RunError
 from vitmask.failures import FailedElsewhere, Failure
 from vitmask.settings import TrainerSettings
 from vitmask.sweeps.jobs import Job
-from vitmask.targets import import_and_freeze
 from vitmask.terminal import WARNINGS_FILE, duration, printable, say, send_output_to, warn
+from vitmask.training.startup import import_task
 
 if TYPE_CHECKING:
     from vitmask.distributed.resources import Slot
@@ -120,7 +120,7 @@ def _prepare_for_forks(*, on_cpu: bool) -> None:
     with ThreadPoolExecutor() as pool:
         if on_cpu:
             pool.submit(library, "fma")  # if it fails, a job that needs it tries again and says why
-        import_and_freeze("vitmask.training.train")
+        import_task("train")
 
 
 def _cause(failure: Failure) -> str:
