@@ -31,6 +31,7 @@ data:  # with _target_, any other key goes to it
   root: null
   val_split: null  # the folder to validate on; null: val, or else test
   val_fraction: null  # validate on this share of each class of the training images, chosen by subset_seed
+  sample_val_images: null  # validate on the first N of the sample's 10,000; runs of version 0.2 have 1000
   classes: null  # the first N classes, or a list of them
   classes_are_indices: false  # true: numeric class names are the indices of the loaded head's outputs
   train_fraction: 1.0  # the share of each class to train on
@@ -84,7 +85,8 @@ trainer:
   max_epochs: 90
   max_steps: null  # overrides max_epochs; the schedule spans whichever holds
   accumulate_grad_batches: 1  # splits data.batch_size, and does not multiply it
-  val_check_interval: null  # optimiser steps, or a share of an epoch; null: an epoch, and at least 50 steps
+  val_check_interval: null  # optimiser steps, or a share of an epoch; null: an epoch
+  min_val_interval: 50  # and with null, at least this many steps
   log_every_n_steps: null  # how often the host waits for results; null: 20 on a GPU, 1 on a CPU
   # The rest have Lightning's meanings, with data.batch_size images as a batch.
   check_val_every_n_epoch: null

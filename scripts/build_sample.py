@@ -8,7 +8,8 @@ import numpy as np
 
 from vitmask.data.factory import SAMPLE_FILE
 
-SPLITS = {"train": ("train", 600), "val": ("t10k", 100)}  # file prefix, images per class
+# The file prefix, and how many images of each class come first. Stored runs validate on just those 1,000.
+SPLITS = {"train": ("train", 600), "val": ("t10k", 100)}
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -28,6 +29,8 @@ def main() -> None:
         images = read_idx(args.folder / f"{prefix}-images-idx3-ubyte.gz")
         labels = read_idx(args.folder / f"{prefix}-labels-idx1-ubyte.gz")
         chosen = np.sort(np.concatenate([np.flatnonzero(labels == label)[:per_class] for label in range(10)]))
+        if split == "val":
+            chosen = np.concatenate([chosen, np.setdiff1d(np.arange(len(labels)), chosen)])
         arrays[f"{split}_images"], arrays[f"{split}_labels"] = images[chosen], labels[chosen]
     np.savez_compressed(args.out, allow_pickle=False, **arrays)
     print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.1f} MB)")

@@ -1,5 +1,5 @@
 # @package _global_
-# 6,000 training and 1,000 validation images of Fashion-MNIST, with a recipe that takes seconds.
+# 6,000 training and 10,000 validation images of Fashion-MNIST, with a recipe that takes seconds.
 data:
   name: sample
 optim:
@@ -9,3 +9,4 @@ augment:
   label_smoothing: 0.1
 trainer:
   max_epochs: 6
+  min_val_interval: 150  # a validation costs as much as 30 steps

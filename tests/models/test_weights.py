@@ -159,6 +159,7 @@ def test_a_checkpoint_scores_as_it_did_in_training(shape, tmp_path):
         "optim.ema_decay=0.5",
         "model.num_heads=2",
         "trainer.limit_val_batches=1.0",
+        "data.sample_val_images=1000",
     )
     final, before = rows(run, "val/top1")[-1], record(run)
     found = evaluate(tmp_path / "out", run, f"input={shape}", "attention=masked_safe", "trainer.devices=2")

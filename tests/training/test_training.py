@@ -32,7 +32,7 @@ def test_the_default_run_learns(overrides, top1, tmp_path, capfd):
     assert main(["train", *overrides, "logger=none", f"hydra.run.dir={tmp_path}"]) == 0
     final, printed = rows(tmp_path, "val/top1")[-1], capfd.readouterr()
     assert final["val/top5"] >= final["val/top1"] >= top1
-    assert (final["step"], final["val/count"]) == (300, 1000)
+    assert (final["step"], final["val/count"]) == (300, 10_000)
     assert [row["step"] for row in rows(tmp_path, "train/loss")] == list(range(1, 301))
     assert all(
         text in printed.out

@@ -31,17 +31,19 @@ def launch(
     command: list[str],
     *,
     isolate: bool = False,
+    number: int = 1,
 ) -> None:
     """Train or evaluate, into the run directory `path`.
 
     With `isolate`, even a single rank gets its own process, so that nothing passes between a sweep's jobs.
+    `number` is its place among them.
     """
     launcher = find_launcher()
     hardware = find_hardware(settings.trainer, launcher)
     if kind == "train":
         require_even_split(settings.data.batch_size, hardware.world, settings.trainer.accumulate_grad_batches)
     trainer = settings.trainer.model_copy(update={"precision": hardware.precision})
-    job = Job(kind, settings.model_copy(update={"trainer": trainer}), path, command, instantiate)
+    job = Job(kind, settings.model_copy(update={"trainer": trainer}), path, command, instantiate, number)
     with StopSignals() as signals:
         if launcher:
             _run_rank(job, hardware, launcher.address, signals)

@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -18,7 +18,7 @@ from vitmask.distributed.cluster import refuse_sweep_under_launcher
 from vitmask.errors import ConfigError, RunError, VitmaskError
 from vitmask.runs.commands import key_of
 from vitmask.runs.directory import RunDirectory
-from vitmask.runs.resuming import require_resumable
+from vitmask.runs.resuming import require_resumable, with_sample_of
 from vitmask.settings import Settings, SweepSettings
 from vitmask.sweeps.jobs import Job
 from vitmask.sweeps.running import JobQueue
@@ -141,7 +141,9 @@ def _single_job(
     kind: Literal["train", "eval"], line: CommandLine, source: list[str], config: DictConfig
 ) -> None:
     """Hydra's task for a single run, or a job of a sweep of evaluations. `source` has any RUN_DIR."""
-    path, settings = job_directory(), Settings.parse(job_config(config))
+    path, values = job_directory(), job_config(config)
+    earlier = Path(str(values["model"].get("weights"))) if kind == "eval" else path
+    settings = Settings.parse(with_sample_of(values, earlier))
     if kind == "eval" and settings.model.weights is None:
         raise ConfigError(
             "There is nothing to score. Set model.weights to a file or a Hub id, or give a RUN_DIR first."
@@ -149,7 +151,7 @@ def _single_job(
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     typed = _job_arguments(line) if in_sweep else [*line.typed, *line.config_flags]
     typed = [part for part in typed if not (source and key_of(part) == "model.weights")]
-    _launch(kind, settings, path, ["vitmask", kind, *source, *typed], isolate=in_sweep)
+    _launch(kind, settings, path, ["vitmask", kind, *source, *typed], isolate=in_sweep, number=_job_number())
 
 
 def _sweep(app: HydraApp) -> None:
@@ -165,8 +167,8 @@ def _sweep(app: HydraApp) -> None:
 
     def task(config: DictConfig) -> float | None:
         command = ["vitmask", "train", *_job_arguments(line)]
-        train_alone = partial(_launch, "train", command=command, isolate=True)
-        job = Job(HydraConfig.get().job.num + 1, job_directory(), job_config(config), train_alone)
+        train_alone = partial(_launch, "train", command=command, isolate=True, number=_job_number())
+        job = Job(_job_number(), job_directory(), with_sample_of(job_config(config), directory), train_alone)
         return queue.submit(job) if is_queued else job.run()
 
     def run_round(*overrides: str) -> None:
@@ -193,6 +195,10 @@ def _sweep(app: HydraApp) -> None:
         raise VitmaskError(f"Not every job of the sweep finished. The first to fail: {queue.failures[0]}")
 
 
+def _job_number() -> int:
+    return HydraConfig.get().job.get("num", 0) + 1
+
+
 def _job_arguments(line: CommandLine) -> list[str]:
     """The arguments that run the sweep's current job on its own."""
     overrides = [
@@ -209,6 +215,6 @@ def _remove_if_no_job_ran(directory: Path) -> None:
 
 
 def _launch(
-    kind: Literal["train", "eval"], settings: Settings, path: Path, command: list[str], isolate: bool = False
+    kind: Literal["train", "eval"], settings: Settings, path: Path, command: list[str], **options: Any
 ) -> None:
-    import_and_freeze("vitmask.cli.launch").launch(kind, settings, path, command, isolate=isolate)
+    import_and_freeze("vitmask.cli.launch").launch(kind, settings, path, command, **options)

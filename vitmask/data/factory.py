@@ -36,7 +36,7 @@ def open_dataset(
     if data.target or own is not None:
         dataset = from_torch_datasets(own, short_name(data.target or "Your data"), need_train=opens_train)
     elif data.root is None:
-        dataset = open_sample(outlined=outlined, need_train=opens_train)
+        dataset = open_sample(data.sample_val_images, outlined=outlined, need_train=opens_train)
     else:
         options: dict[str, Any] = {"max_pixels": data.max_pixels, "val_split": data.val_split}
         dataset = open_files(Path(data.root), need_train=opens_train, need_val=not held_out, **options)
@@ -52,12 +52,12 @@ def open_dataset(
     return dataset
 
 
-def open_sample(*, outlined: bool = False, need_train: bool = True) -> Dataset:
+def open_sample(val_images: int | None = None, *, outlined: bool = False, need_train: bool = True) -> Dataset:
     """The bundled part of Fashion-MNIST. `outlined` crops each item to its outline, so that shapes differ."""
     with np.load(SAMPLE_FILE) as arrays:
         train, val = (
-            _ArraySplit(split, arrays[f"{split}_images"], arrays[f"{split}_labels"], outlined)
-            for split in ("train", "val")
+            _ArraySplit(split, arrays[f"{split}_images"][:count], arrays[f"{split}_labels"][:count], outlined)
+            for split, count in (("train", None), ("val", val_images))
         )
     splits = train if need_train else None, val
     return Dataset("Fashion-MNIST sample", "bundled", _SAMPLE_CLASSES.split(","), *splits, in_memory=True)

@@ -1,6 +1,8 @@
 """What makes two jobs the same run: the same recipe, data and code. Only the same run may be resumed."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from vitmask.errors import RunError
@@ -65,6 +67,22 @@ def earlier_run(run: RunDirectory, record: Record) -> Record | None:
         remedy = "Undo that to continue it, or give the new run another hydra.run.dir."
         raise RunError("\n  ".join([f"{run.path} holds a different run:", *changes]) + f"\n{remedy}")
     return earlier
+
+
+def with_sample_of(config: dict[str, Any], earlier: Path) -> dict[str, Any]:
+    """The config with the part of the sample that an earlier run validated on, unless it names a part.
+
+    `earlier` may be a run, one of its checkpoints, a sweep, or none of these.
+    """
+    data = config["data"]
+    if data.get("name") != "sample" or data.get("_target_") or data.get("sample_val_images"):
+        return config
+    folder = earlier.absolute().parent.parent if earlier.parent.name == "checkpoints" else earlier
+    for path in (folder, *(file.parent for file in folder.glob("*/run.json"))):
+        with suppress(RunError, OSError, KeyError):
+            images = RunDirectory(path).read()["config"]["data"]["sample_val_images"]
+            return config | {"data": data | {"sample_val_images": images}}
+    return config
 
 
 def require_resumable(run: RunDirectory) -> None:

@@ -9,7 +9,7 @@ from copy import deepcopy
 from typing import Any
 
 from vitmask.runs.logs import Row
-from vitmask.settings.attention import backend_title
+from vitmask.settings.attention import backend_title, members_of
 from vitmask.settings.keys import DEFAULTS
 from vitmask.targets import short_name
 
@@ -77,6 +77,11 @@ def _record(record: dict[str, Any]) -> dict[str, Any]:
     if (upgraded := upgrade_attention(options)) != options:
         config["attention"], record["backend"] = upgraded, backend_title(upgraded)
         record.get("command", []).append("attention.halve_heads=false")
+
+    if not is_watched and config.get("data", {}).get("name") == "sample":
+        config["data"]["sample_val_images"] = 1000  # all that it had
+    if "gated" in members_of(options) and config.get("optim", {}).get("weight_decay"):
+        record["backend_version"] = "0.2"  # its matrix took no weight decay
 
     # A key that a release lacked had the value that is its default. A watched loop has keys of its own.
     record["config"] = with_defaults(config, {"attention": DEFAULTS["attention"]} if is_watched else DEFAULTS)

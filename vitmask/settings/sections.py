@@ -96,6 +96,7 @@ class DataSettings(OpenSection):
     root: Folder | None
     val_split: str | None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None
+    sample_val_images: Annotated[int, Field(gt=0, le=10_000)] | None
     classes: Classes | Annotated[list[StrictInt | str], Field(min_length=1)] | None
     classes_are_indices: bool
     train_fraction: PositiveShare
@@ -133,6 +134,10 @@ class DataSettings(OpenSection):
         self.refuse_arguments()
         if self.name != "sample" and not self.root:
             raise ValueError(f"data={self.name} needs data.root=PATH, the folder that holds train and val")
+        if self.name != "sample" and self.sample_val_images:
+            raise ValueError(
+                "data.sample_val_images is for the sample; set trainer.limit_val_batches instead"
+            )
         if self.name == "sample" and self.root:
             raise ValueError(
                 "data.root would be ignored by the bundled sample; add data=imagenet or data=folder"

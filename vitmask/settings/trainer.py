@@ -74,6 +74,7 @@ class TrainerSettings(OpenSection):
     max_steps: StepLimit
     accumulate_grad_batches: Annotated[int, Field(gt=0, le=2**20)]
     val_check_interval: Count | Fraction | None
+    min_val_interval: Count
     log_every_n_steps: PositiveSteps | None
     check_val_every_n_epoch: Annotated[int, Field(gt=0, le=MAX_EPOCHS)] | None
     limit_train_batches: Limit | None

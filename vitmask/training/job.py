@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from vitmask.data.dataset import Dataset
 from vitmask.fingerprint import file_digest, fingerprint, is_installed
 from vitmask.runs.directory import Record
@@ -22,6 +24,7 @@ class Job:
     path: Path  # the run directory
     command: list[str]  # as the user would type it again
     instantiate: Instantiate
+    number: int = 1  # its place among the jobs of its sweep
 
     def record(self, dataset: Dataset, precision: str) -> Record:
         """The part of run.json that says what is about to run, and on which data."""
@@ -32,6 +35,7 @@ class Job:
             "kind": self.kind,
             "backend": self.settings.attention.title,
             "command": self.command,
+            "job": self.number,
             "directory": str(self.path.absolute()),
             "cwd": os.getcwd(),
             "config": self.settings.plain(),
@@ -40,6 +44,7 @@ class Job:
                 "layout": dataset.layout,
                 "classes": len(dataset.classes),
                 "images": {name: len(split.labels) for name, split in splits},
+                "largest_class": float(np.bincount(dataset.val.labels).max() / len(dataset.val.labels)),
                 "fingerprint": {name: split.fingerprint() for name, split in splits},
             },
         }

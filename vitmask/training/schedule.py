@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from vitmask.recording.recorder import MIN_PROBE_INTERVAL
 from vitmask.settings import Settings, TrainerSettings
 
-_MIN_VALIDATION_INTERVAL = 50
 _STEPS_BETWEEN_GPU_READS = 20
 
 
@@ -38,7 +37,7 @@ class Schedule:
         interval = trainer.val_check_interval
         if interval is None:
             by_epoch = trainer.check_val_every_n_epoch or trainer.limit_train_batches
-            interval = 1.0 if by_epoch else max(_MIN_VALIDATION_INTERVAL, epoch_steps)
+            interval = 1.0 if by_epoch else max(trainer.min_val_interval, epoch_steps)
         probe_every = settings.probes.every_n_steps or max(MIN_PROBE_INTERVAL, steps // 100)
         return cls(
             steps=steps,
