@@ -2,6 +2,7 @@
 
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from vitmask.distributed import resources
 from vitmask.distributed.cluster import RankAddress
 from vitmask.distributed.devices import find_hardware
+from vitmask.distributed.ranks import Ranks
 from vitmask.errors import ConfigError
 from vitmask.settings import TrainerSettings
 
@@ -54,6 +56,82 @@ def test_each_job_gets_its_own_gpus_and_cores(visible, devices, wanted, expected
     assert [core for slot in slots for core in slot.cores] == list(range(8))
 
 
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.fixture(autouse=True)
+def _plain_machine(tmp_path, monkeypatch):
+    for name in ("_CGROUP", "_CPUS"):
+        monkeypatch.setattr(resources, name, tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**12, total=10**12))
+
+
+def v1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 50_000}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads", "memory"),
+    [
+        pytest.param({"cpu.max": "450000 100000", "memory.max": 10**9}, 4, 10**9, id="v2"),
+        pytest.param(v1("cpu", 150_000) | {"memory/memory.limit_in_bytes": 10**9}, 3, 10**9, id="v1"),
+        pytest.param(v1("cpu", -1) | {"memory/memory.limit_in_bytes": 2**63}, 64, 10**12, id="v1, no limit"),
+        pytest.param(
+            v1("cpu,cpuacct", 100_000) | {"own": "4:cpu,cpuacct:/docker/1\n3:pids:/"}, 2, 10**12, id="Docker"
+        ),
+        pytest.param(
+            {"own": "0::/job/step", "job/cpu.max": "500000 100000", "job/step/cpu.max": "max 100000"}
+            | {"job/memory.max": 2 * 10**9, "job/step/memory.max": 3 * 10**9},
+            5,
+            2 * 10**9,
+            id="a scheduler's cgroups",
+        ),
+    ],
+)
+def test_a_lone_rank_keeps_to_its_cgroups(files, threads, memory, tmp_path, monkeypatch):
+    write(tmp_path, files)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(resources, "usable_cores", lambda: 128)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    with Ranks(find_hardware(TrainerSettings.parse({"accelerator": "cpu"}), None), RankAddress()).joined():
+        assert (chosen, resources.memory_limit()) == ([threads], memory)
+
+
+def test_a_parallel_job_and_its_ranks_get_their_share_of_a_container(tmp_path, monkeypatch):
+    write(tmp_path, {"cpu.max": "1600000 100000", "memory.max": 8 * 10**9})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(128)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cores: None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    whole = resources.shared_memory_limit()
+    with mock.patch.dict(os.environ):
+        resources.find_slots([TrainerSettings.parse({"accelerator": "cpu", "devices": 2})] * 2, 2)[0].enter()
+        assert (chosen, resources.cores_of_rank(2)) == ([4], 4)
+        assert (resources.memory_limit(), resources.shared_memory_limit()) == (4 * 10**9, whole / 2)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "cores", "threads"),
+    [
+        (2, [(0, 4, 2, 6), (1, 5, 3, 7)], 2),
+        (3, [(0, 4), (2, 6), (1, 5)], 1),
+        (8, [(0,), (4,), (2,), (6,), (1,), (5,), (3,), (7,)], 1),
+    ],
+)
+def test_jobs_get_whole_cores_of_one_numa_node(jobs, cores, threads, tmp_path, monkeypatch):
+    for core in range(8):  # as on a Dell with two sockets, which take turns
+        siblings = f"{core % 4},{core % 4 + 4}"
+        write(tmp_path / f"cpu{core}", {"topology/thread_siblings_list": siblings, f"node{core % 2}": ""})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    slots = resources.find_slots([TrainerSettings.parse({"accelerator": "cpu"})] * 8, jobs)
+    assert [(slot.cores, slot.threads) for slot in slots] == [(own, threads) for own in cores]
+
+
 @pytest.mark.parametrize(
     ("cpu", "memory", "wanted", "threads"),
     [
@@ -67,9 +145,7 @@ def test_each_job_gets_its_own_gpus_and_cores(visible, devices, wanted, expected
 def test_jobs_share_what_a_container_allows(cpu, memory, wanted, threads, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(cpu)
     (tmp_path / "memory.max").write_text(memory)
-    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**12))
     slots = resources.find_slots([TrainerSettings.parse({"accelerator": "cpu"})] * 8, wanted)
     assert [slot.threads for slot in slots] == threads
 

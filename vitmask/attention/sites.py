@@ -40,10 +40,16 @@ def select_sites(model: nn.Module, wanted: Iterable[int | str] | None) -> tuple[
         named = [name for name in modules if name in wanted and not any(contains(name, s) for s in found)]
         found = [name for name in modules if name in found or name in named]
     if not found:
+        remedy = (
+            "give each attention module's whole name in `sites`, as named_modules() has it: a pattern or an "
+            "index chooses only among the sites that were found"
+            if wanted
+            else "name its attention modules with swap_attention(model, fn, sites=[...])"
+        )
         raise AttentionError(
             f"Cannot swap the attention of {type(model).__name__}: none of its modules calls torch's "
             "scaled_dot_product_attention, or takes a softmax between two matrix products. Train it as it is "
-            "with attention=stock, or name its attention modules with swap_attention(model, fn, sites=[...])."
+            f"with attention=stock, or {remedy}."
         )
     if wanted == []:
         raise AttentionError("attention.sites is empty. List one or more sites, or leave it out for all.")

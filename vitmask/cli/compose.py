@@ -27,10 +27,10 @@ from omegaconf.errors import OmegaConfBaseException
 from vitmask.backend_names import split_stack, wrong_member
 from vitmask.cli import _compat
 from vitmask.cli.config_source import FileConfigSource
-from vitmask.cli.earlier_runs import literal, with_attention_of_weights
+from vitmask.cli.earlier_runs import with_attention_of_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.errors import ConfigError, VitmaskError
-from vitmask.runs.commands import key_of, quoted
+from vitmask.runs.commands import key_of, literal, quoted
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import backend_title
 from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, map_strings, unknown_key

@@ -17,7 +17,7 @@ from hydra.core.config_store import ConfigStore
 from vitmask.cli.overrides import GROUPS, CommandLine
 from vitmask.distributed.cluster import find_launcher
 from vitmask.errors import ConfigError, WeightsError
-from vitmask.runs.commands import key_of, quoted, written
+from vitmask.runs.commands import key_of, literal, quoted, written
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.exports import export_record
 from vitmask.settings.attention import addresses_in, backend_title, own_code
@@ -36,11 +36,6 @@ _DECIDE_SCORES = (
     "accumulate_grad_batches",
 )  # of the trainer's keys
 _NOT_FOLLOWED = ("label", "reference", "kernel")  # a name, code, and a pin for another machine
-
-
-def literal(config: Any) -> Any:
-    """A copy with each `${` escaped, so that OmegaConf does not take resolved text for an interpolation."""
-    return map_strings(config, lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def register_stored(

@@ -69,7 +69,9 @@ def _check_backend(settings: Settings, variant: bool, strict: bool, in_model: bo
     from vitmask import check_attention
     from vitmask.attention.registry import load_attention
     from vitmask.distributed.devices import find_hardware
+    from vitmask.distributed.resources import limit_threads
 
+    limit_threads()
     device = find_hardware(settings.trainer, None).device(RankAddress())
     attention = load_attention(settings.attention.name, settings.attention.fn, settings.attention.arguments)
     attention = replace(attention, variant=attention.variant or variant)
@@ -227,9 +229,9 @@ def pack(
     source: Path, target: Path, short_side: int | None, shard_size: int, workers: int | None, max_pixels: int
 ) -> None:
     from vitmask.data.packing import pack
-    from vitmask.distributed.resources import usable_cores
+    from vitmask.distributed.resources import cores_of_rank
     from vitmask.distributed.signals import StopSignals
 
     with StopSignals():
-        options = {"shard_size": shard_size, "workers": workers or usable_cores(), "max_pixels": max_pixels}
+        options = {"shard_size": shard_size, "workers": workers or cores_of_rank(1), "max_pixels": max_pixels}
         pack(source.expanduser().absolute(), target.expanduser(), short_side=short_side, **options)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from vitmask.distributed.cluster import RankAddress
 from vitmask.distributed.devices import Hardware
-from vitmask.distributed.resources import cores_of_rank
+from vitmask.distributed.resources import limit_threads
 from vitmask.distributed.signals import Watchdog
 from vitmask.errors import ConfigError
 from vitmask.failures import FailedElsewhere, Failure
@@ -51,6 +51,7 @@ class Ranks:
         """A block in which the ranks are connected. An error leaves it as the first one that any rank had."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        limit_threads(self.hardware.per_node)
         try:
             if self.world > 1:
                 self._connect()
@@ -61,8 +62,6 @@ class Ranks:
             dist.destroy_process_group()
 
     def _connect(self) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(cores_of_rank(self.hardware.per_node))
         self._store = _rendezvous(self.address, self.hardware)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world)

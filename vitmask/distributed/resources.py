@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ import torch
 from vitmask.distributed.cluster import srun_tasks_per_node
 from vitmask.settings import TrainerSettings
 
-_CGROUP, _SHARED_MEMORY = Path("/sys/fs/cgroup"), Path("/dev/shm")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS, _SHARED_MEMORY = Path("/sys/devices/system/cpu"), Path("/dev/shm")
+_SIDE_BY_SIDE = "VITMASK_JOBS_SIDE_BY_SIDE"  # tells a job's processes how many jobs share the machine
 _BYTES_PER_CPU_JOB = 2 * 10**9  # what sweep.parallel=auto leaves for each: a small ViT, and the libraries
 
 
@@ -29,27 +32,48 @@ def cores_of_rank(ranks_per_node: int) -> int:
     if tasks > 1:  # where SLURM does not bind tasks, each can see the cores of all
         even_share = int(os.environ.get("SLURM_CPUS_ON_NODE", cores)) // tasks
         cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", even_share)))
-    return max(1, cores // max(1, ranks_per_node // tasks))
+    return max(1, int(min(cores // max(1, ranks_per_node // tasks), core_quota() / ranks_per_node)))
+
+
+def limit_threads(ranks_per_node: int = 1) -> None:
+    """Keep torch to a rank's cores, unless OMP_NUM_THREADS says otherwise. It sees no container's quota."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), cores_of_rank(ranks_per_node)))
 
 
 def core_quota() -> float:
-    """A container's limit on CPU time, in cores. It shows all the host's cores regardless."""
-    with suppress(OSError, ValueError):  # no cgroup v2, or "max"
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        return quota / period
-    return math.inf
+    """This job's share of a container's CPU time, in cores. It shows all the host's cores regardless."""
+    quotas = _cgroup_values("cpu.max") + _cgroup_values("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return _share(min((quota / period for quota, period in quotas if quota > 0), default=math.inf))
 
 
 def memory_limit() -> float:
-    """A container's limit on memory, in bytes."""
-    with suppress(OSError, ValueError):
-        return int((_CGROUP / "memory.max").read_text())
-    return math.inf
+    """This job's share of the machine's memory, or of a container's, in bytes."""
+    limits = _cgroup_values("memory.max") + _cgroup_values("memory.limit_in_bytes")
+    return _share(min([psutil.virtual_memory().total, *(limit for (limit,) in limits)]))
 
 
 def shared_memory_limit() -> float:
-    """The size of /dev/shm, where loader workers hand their batches over. Docker's default is 64 MB."""
-    return shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else math.inf
+    """This job's share of /dev/shm, where loader workers hand their batches over. Docker gives 64 MB."""
+    return _share(shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else math.inf)
+
+
+def _share(amount: float) -> float:
+    return amount / int(os.environ.get(_SIDE_BY_SIDE, 1))
+
+
+def _cgroup_values(*files: str) -> list[list[int]]:
+    """The numbers in these files, for each cgroup of v1 or v2 that holds this process and sets them."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    controller, found = files[0].partition(".")[0], []
+    for _, controllers, path in (line.split(":", 2) for line in ("::/", f":{controller}:/", *lines)):
+        if controllers and controller not in controllers.split(","):
+            continue
+        for group in (own := Path(path.lstrip("/")), *own.parents):  # a container sees only some of them
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                texts = [(_CGROUP / controllers / group / file).read_text() for file in files]
+                found.append([int(word) for text in texts for word in text.split()])
+    return found
 
 
 @dataclass(frozen=True)
@@ -58,7 +82,9 @@ class Slot:
 
     cores: tuple[int, ...]
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them; empty on CPUs
-    threads: int  # fewer than its cores where a container limits its CPU time
+    threads: int  # fewer than its cores where they are SMT siblings, or a container limits its CPU time
+    ranks: int = 1  # that share those threads
+    slots: int = 1  # that share the machine
 
     def __str__(self) -> str:
         count, kind = (len(self.gpus), "GPU") if self.gpus else (self.threads, "core")
@@ -68,9 +94,9 @@ class Slot:
         """Confine this process, and all that it starts, to the slot. CUDA must not have started in it."""
         if sys.platform == "linux":
             os.sched_setaffinity(0, self.cores)
-        threads = min(self.threads, torch.get_num_threads())
+        threads = min(max(1, self.threads // self.ranks), torch.get_num_threads())
         torch.set_num_threads(threads)
-        os.environ["OMP_NUM_THREADS"] = str(threads)
+        os.environ.update({"OMP_NUM_THREADS": str(threads), _SIDE_BY_SIDE: str(self.slots)})
         if self.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
 
@@ -86,11 +112,31 @@ def find_slots(trainers: list[TrainerSettings], wanted: int | None) -> list[Slot
         memory = int(min(psutil.virtual_memory().available, memory_limit()))
         wanted = min(memory // _BYTES_PER_CPU_JOB, allowed_cores // devices)
     count = max(1, count if wanted is None else min(count, wanted))
-    share, threads = len(cores) // count, max(1, allowed_cores // count)
+    units = _physical_cores(cores)
+    if len(units) < count * devices:  # only then do two jobs share a core
+        units = [[core] for siblings in units for core in siblings]
+    share = len(units) // count
+    threads = max(1, min(share, allowed_cores // count))
     return [
-        Slot(tuple(cores[place * share :][:share]), tuple(gpus[place * devices :][:devices]), threads)
+        Slot(
+            tuple(core for siblings in units[place * share :][:share] for core in siblings),
+            tuple(gpus[place * devices :][:devices]),
+            threads,
+            ranks=devices,
+            slots=count,
+        )
         for place in range(count)
     ]
+
+
+def _physical_cores(cores: list[int]) -> list[list[int]]:
+    """The cores as groups of SMT siblings, one NUMA node after the other."""
+    groups: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for core in cores:
+        node = min((int(link.name[4:]) for link in _CPUS.glob(f"cpu{core}/node[0-9]*")), default=0)
+        siblings = _CPUS / f"cpu{core}" / "topology" / "thread_siblings_list"
+        groups[node, siblings.read_text() if siblings.exists() else str(core)].append(core)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
 def _core_ids() -> list[int]:

@@ -2,7 +2,11 @@
 
 import json
 import re
+import shlex
+from pathlib import Path
 from typing import Any
+
+from vitmask.settings.keys import map_strings
 
 # Their values are paths or names, whatever characters they hold.
 _TEXT_KEYS = {
@@ -32,7 +36,7 @@ def is_bare_text(override: str) -> bool:
     """Whether the override gives a path or a name, without quotes."""
     key, value = key_of(override), override.partition("=")[2]
     is_file = key == "attention.reference" and ".py:" in value
-    is_text = key in _TEXT_KEYS or is_file or key.endswith("._target_")
+    is_text = key in _TEXT_KEYS or is_file or key.endswith("._target_") or value.startswith("~/")
     return is_text and value not in ("null", "") and value[0] not in "'\""
 
 
@@ -53,6 +57,18 @@ def written(value: Any) -> str:
     if isinstance(value, str):
         return value if re.fullmatch(r"[A-Za-z_/][\w./:-]*", value) else quoted(value)
     return json.dumps(value)
+
+
+def for_shell(key: str, value: object) -> str:
+    """`key=value` as it is typed in a shell, for a path or any other value, so that it is read back as is."""
+    text = str(value) if isinstance(value, Path) else value
+    is_bare = isinstance(text, str) and is_bare_text(f"{key}={text}") and not re.search(r"[,\\]|\$\{", text)
+    return shlex.quote(f"{key}={text if is_bare else written(literal(text))}")
+
+
+def literal(config: Any) -> Any:
+    """A copy with each `${` escaped, so that OmegaConf does not take resolved text for an interpolation."""
+    return map_strings(config, lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def as_one_value(override: str) -> str:
