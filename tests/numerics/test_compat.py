@@ -3,13 +3,25 @@
 import pytest
 import torch
 
-from vitmask.numerics._compat import all_finite_on_cpu, map_tensors, tensors_by_path, with_tensors_by_path
+from vitmask.numerics._compat import (
+    CPU_FUSED_ATTENTION,
+    all_finite_on_cpu,
+    map_tensors,
+    tensors_by_path,
+    with_tensors_by_path,
+)
 
 
 def test_tensors_by_path():
     nested = {"a": [None, tensor := torch.ones(2)]}
     assert tensors_by_path(nested, "x") == {"x['a'][1]": tensor}
     assert with_tensors_by_path(nested, "x", {"x['a'][1]": 3}) == {"a": [None, 3]}
+
+
+def test_cpu_fused_attention():
+    tensors = torch.randn(3, 1, 2, 4, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors)
+    assert torch.equal(CPU_FUSED_ATTENTION(*tensors)[0], expected)
 
 
 def test_map_tensors():

@@ -1,3 +1,4 @@
+from collections import namedtuple
 from types import SimpleNamespace
 
 import psutil
@@ -42,3 +43,13 @@ def test_a_run_that_keeps_waiting_says_so_once(first_wait, wait, warnings, monke
     assert row["speed/data_wait_share"] == pytest.approx(wait / (0.1 + wait))
     said = capfd.readouterr().err
     assert said.count("Warning") == said.count("waits for data 50% of the time. Add workers.") == warnings
+
+
+def test_a_row_has_the_share_of_the_machine_that_other_programs_left(monkeypatch):
+    Times = namedtuple("Times", "user guest steal idle iowait")
+    machine, own = iter([Times(50, 5, 0, 50, 0), Times(54, 7, 1, 52, 1)]), iter([(9, 1, 0, 0), (10, 1, 1, 0)])
+    monkeypatch.setattr(speed, "psutil", SimpleNamespace(cpu_times=lambda: next(machine)))
+    monkeypatch.setattr(speed, "os", SimpleNamespace(times=lambda: next(own)))
+    monkeypatch.setattr(speed, "multiprocessing", SimpleNamespace(active_children=list))
+    # Of eight seconds, three were idle, and two were its own and those of a worker that has ended.
+    assert speed.Speedometer(torch.device("cpu")).row(10, images=80)["speed/machine_share"] == 5 / 8

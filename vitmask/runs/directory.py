@@ -42,6 +42,7 @@ _NOT_RECORDED: Record = {
     },
     "model_source": None,
     "parameters": None,
+    "flops": None,
     "optimizer": None,
     "weights_digest": None,
     "start": None,

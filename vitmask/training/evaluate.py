@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,12 +15,15 @@ from vitmask.atomic import atomic_write
 from vitmask.data.dataset import Split
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
-from vitmask.errors import ConfigError
+from vitmask.errors import ConfigError, RunError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.precision import autocast_to
 from vitmask.recording.recorder import Recorder
-from vitmask.runs.directory import RunDirectory
-from vitmask.terminal import progress, say
+from vitmask.recording.replay import digest_of
+from vitmask.runs.directory import Record, RunDirectory
+from vitmask.runs.resuming import recipe_of
+from vitmask.settings.keys import differing_keys
+from vitmask.terminal import progress, say, some_of
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.job import Job
 from vitmask.training.loop import validation_replays
@@ -48,7 +52,12 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         dry = dry_run(setup, images, ranks.hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}, {ranks.hardware.summary()}")
 
-        record = job.record(dataset, ranks.hardware.precision) | setup.record() | {"attention": dry.record()}
+        record = job.record(dataset, ranks.hardware.precision) | job.code_fingerprints() | setup.record()
+        record |= {"weights_digest": digest_of(weights.state.values()), "flops": dry.flops}
+        record["attention"] |= dry.record()
+        if scores := ranks.from_main(_earlier_scores(run, record) if ranks.is_main else None):
+            ranks.say(f"{run.path} has this evaluation already: {describe_scores(scores)}")
+            return
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, ranks.hardware.nodes)
         if ranks.is_main and run.record_file.exists() and run.read()["kind"] != "eval":
             recorder.writes = False  # in a training run's directory, only the predictions are added
@@ -69,6 +78,27 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             say(f"Scored: {describe_scores(scores)}", "bold green")
             say(f"Predictions: {run.predictions}")
             say(f"Each class's accuracy: {by_class}")
+
+
+def _earlier_scores(run: RunDirectory, record: Record) -> dict[str, float] | None:
+    """The scores of this very evaluation, if the directory has them. Raises if it holds another one."""
+    earlier = run.read() if run.record_file.exists() else {}
+    is_evaluation, has_predictions = earlier.get("kind") == "eval", run.predictions.exists()
+    scores = earlier["result"] if is_evaluation else None
+    changes = differing_keys(_identity(earlier), _identity(record)) if is_evaluation else []
+    if (scores or has_predictions) and (changes or not is_evaluation):
+        which = f", which differs in {some_of(changes)}" if changes else f", in {run.predictions.name}"
+        raise RunError(f"{run.path} holds an earlier evaluation{which}. Choose another hydra.run.dir.")
+    return scores if has_predictions and earlier["status"] == "finished" else None
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    """All that decides an evaluation's scores."""
+    return recipe_of(record["config"]) | {
+        "the weights": record["weights_digest"],
+        "the images": record["data"]["fingerprint"].get("val"),
+        "the code": (record["attention"]["fingerprint"], record["model_source"]),
+    }
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitmask.attention._compat import map_tensors
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.inspection import kernel_name, parameters_behind
@@ -28,7 +29,8 @@ from vitmask.models.weights import Weights
 from vitmask.numerics.gradients import gradient_report
 from vitmask.numerics.precision import autocast_to
 from vitmask.numerics.runner import first_call
-from vitmask.recording.replay import unreached_sites
+from vitmask.recording.flops import count_flops
+from vitmask.recording.replay import Replay, unreached_sites
 from vitmask.redaction import without_secrets
 from vitmask.runs.directory import Record
 from vitmask.settings import ModelSettings, Settings, backend_title
@@ -84,6 +86,7 @@ class DryRun:
     is_stock: bool  # nothing is swapped, and the sites are all that probes can measure
     unreached: list[str]  # attention that is left as it is, and that probes do not measure
     tokens: int
+    flops: int | None  # of one image's forward pass
     unused: list[str]  # parameters that got no gradient
     buffers_change: bool  # as BatchNorm's do
 
@@ -234,6 +237,8 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
                 loss.backward()
     unused = gradient_report(module.model).missing
     module.zero_grad()
+    one_image = map_tensors(lambda tensor: tensor[:1], images)
+    flops = count_flops(Replay(module.model, one_image, module, lambda logits: None, dtype))
     # BatchNorm may be frozen now and thawed later, and a module may replace a buffer rather than write to it.
     buffers_change = (
         any(getattr(part, "track_running_stats", False) for part in module.modules())
@@ -253,7 +258,7 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
             "The model ran without reaching any attention site. Train it as it is with attention=stock."
         )
     unreached = unreached_sites(module.model, kernels)
-    return DryRun(kernels, sites, is_stock, unreached, max(lengths, default=1), unused, buffers_change)
+    return DryRun(kernels, sites, is_stock, unreached, max(lengths, default=1), flops, unused, buffers_change)
 
 
 @contextmanager

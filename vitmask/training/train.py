@@ -88,7 +88,7 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if not dry.sites:
             schedule = replace(schedule, probe_every=None)
 
-        record |= setup.record() | {"steps": schedule.steps, "first_step": start.step}
+        record |= setup.record() | {"steps": schedule.steps, "first_step": start.step, "flops": dry.flops}
         record["attention"] |= dry.record()
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, hardware.nodes)
         if ranks.is_main and earlier:  # read again, since `best` goes with a damaged best.ckpt
