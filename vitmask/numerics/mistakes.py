@@ -1,9 +1,10 @@
 """The well-known mistakes in attention and the layers around it, each with the words for its cause.
 
 A wrong result is explained by committing each mistake on purpose, until one gives the same numbers.
-`check_attention` does so on one call, and `diff_models` inside a module of the model that is right.
+`check_attention` and the probes do so on one call, and `diff_models` inside a module of the right model.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from vitmask.attention.backends.reference import reference
 from vitmask.attention.call import Call
-from vitmask.numerics.judge import relative_error, rms, widened
+from vitmask.numerics.judge import Judgement, relative_error, rms, widened
+from vitmask.numerics.runner import SHARED, Runner
 
 SDPA = F.scaled_dot_product_attention
 WRONG_AXIS = "The softmax runs over the wrong axis ({}): use dim=-1, the keys."
@@ -104,6 +106,34 @@ def factor_between(actual: Tensor, truth: Tensor, share: float = 0.01) -> float 
     return factor if rms(widened(actual) - factor * widened(truth)) < share * error * rms(truth) else None
 
 
+def explain(runner: Runner, found: Judgement) -> Cause | None:
+    """The likely cause of the result that a judgement found wrong."""
+    part = found.culprit.part
+    actual, truth = found.results[part].double(), found.oracle.truth[part]
+    if part == "output" and not runner.backend.variant:
+        return explain_output(found.oracle.call.to(torch.float64), actual, truth)
+    if not actual.isfinite().all():
+        return None
+    if part == "output":
+        return Cause("It differs from its reference.")
+    if not actual.any():
+        return Cause(
+            f"No gradient reaches {'' if part.startswith(SHARED) else 'the '}{part}: a path is detached."
+        )
+    if (factor := factor_between(actual, truth, share=0.05)) is not None:
+        wrong = f"The backward pass is wrong: the {runner.describe(part)} is"
+        return Cause(wrong + " {:.6g} times what it should be.", factor)
+    return Cause("The output is right, so the backward pass is wrong or part of the path is detached.")
+
+
+def explain_scale(call: Call) -> str | None:
+    """The mistake that gives a call its scale, if it should have the usual one."""
+    wrong = _wrong_scales(call._replace(scale=None))
+    return next(
+        (cause for cause, scale in wrong if math.isclose(scale, call.softmax_scale(), rel_tol=0.01)), None
+    )
+
+
 @torch.no_grad()
 def explain_output(call: Call, actual: Tensor, truth: Tensor) -> Cause | None:
     """The mistake with which softmax attention gives `actual` in place of `truth`, all in float64."""
@@ -132,16 +162,18 @@ def explain_output(call: Call, actual: Tensor, truth: Tensor) -> Cause | None:
 def _in_scale(example: Call) -> _Formulas:
     if example.scale is not None:
         yield "The `scale` argument is ignored.", partial(_with, scale=None)
+    yield from ((cause, partial(_with, scale=scale)) for cause, scale in _wrong_scales(example))
+
+
+def _wrong_scales(example: Call) -> Iterator[tuple[str, float]]:
     scale, width = example.softmax_scale(), example.query.shape[-1]
-    yield "The scale is missing: multiply the scores by 1/sqrt(head width).", partial(_with, scale=1.0)
+    yield "The scale is missing: multiply the scores by 1/sqrt(head width).", 1.0
     for wrong in (scale**2, 1 / width):
-        yield "The scale is applied twice, or is 1/(head width).", partial(_with, scale=wrong)
-    yield "The scale multiplies by sqrt(head width), and should divide.", partial(_with, scale=width**0.5)
-    yield (
-        "The scale uses the model's width, not a head's.",
-        lambda call: _with(call, scale=(call.query.shape[-3] * width) ** -0.5),
-    )
-    yield "The scale is doubled.", partial(_with, scale=scale * 2)
+        yield "The scale is applied twice, or is 1/(head width).", wrong
+    yield "The scale multiplies by sqrt(head width), and should divide.", width**0.5
+    if example.query.ndim > 2:
+        yield "The scale uses the model's width, not a head's.", (example.query.shape[-3] * width) ** -0.5
+    yield "The scale is doubled.", scale * 2
 
 
 def _in_mask(example: Call) -> _Formulas:

@@ -22,6 +22,7 @@ from vitmask.numerics.faults import (
     wrong_softmax_axis,
 )
 from vitmask.numerics.judge import Judgement, Verdict, judge
+from vitmask.numerics.mistakes import explain, explain_scale
 from vitmask.numerics.oracle import live_rows, visible
 from vitmask.numerics.precision import (
     HALF,
@@ -116,7 +117,7 @@ def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str 
         }
         fault = None
         if row["finite"]:
-            row |= _gradient_figures(arithmetic, runner)
+            row |= _gradient_figures(arithmetic, runner) | _cause(runner, call, formula, arithmetic)
             if runner.yardstick != "softmax":
                 fault = wrong_gradient(*runner.widest_copy(call), random_upstream(call) * live)
                 fault = fault or wrong_softmax_axis(weights if runner.yardstick == "itself" else None)
@@ -218,6 +219,14 @@ def _errors(found: Judgement, runner: Runner) -> Measurement:
         "finite": math.isfinite(used),
         **({"is_rounding": found.verdict == Verdict.COARSER_ROUNDING} if 1 < used < math.inf else {}),
     }
+
+
+def _cause(runner: Runner, call: Call, *judgements: Judgement | None) -> Measurement:
+    """The mistake behind another formula, or else behind an unusual scale, which a baseline may show up."""
+    wrong = next((each for each in judgements if each and each.verdict == Verdict.OTHER_FORMULA), None)
+    is_usual = math.isclose(call.softmax_scale(), default_scale(call.query), rel_tol=0.01)
+    cause = explain(runner, wrong) if wrong else None if is_usual else explain_scale(call)
+    return {"cause": str(cause)} if cause else {}
 
 
 def _gradient_figures(found: Judgement, runner: Runner) -> Measurement:

@@ -35,9 +35,9 @@ from vitmask.numerics.faults import (
     wrong_softmax_axis,
 )
 from vitmask.numerics.judge import Judgement, Parts, Verdict, judge
-from vitmask.numerics.mistakes import Cause, explain_output, factor_between
+from vitmask.numerics.mistakes import Cause, explain
 from vitmask.numerics.precision import HALF
-from vitmask.numerics.runner import SHARED, Results, Runner, WrongShapeError, random_upstream
+from vitmask.numerics.runner import Results, Runner, WrongShapeError, random_upstream
 
 _PASSED = Outcome(Grade.PASS)
 _ROUNDS = "It loses precision: it computes in fewer bits than its inputs have, as in TF32 or after a cast."
@@ -108,35 +108,16 @@ def _graded(runner: Runner, found: Judgement, label: str, only_warn: bool, if_no
     symptom = f"is off by {error:.1e}, {used:,.1f} times the rounding budget"
     if found.verdict == Verdict.NOT_FINITE:
         grade, symptom = Grade.WARN if only_warn or against_itself else Grade.FAIL, "is not finite"
-        cause = Cause(_OVERFLOWS) if only_warn else _cause(runner, found) or Cause(if_not_finite)
+        cause = Cause(_OVERFLOWS) if only_warn else explain(runner, found) or Cause(if_not_finite)
     elif found.verdict == Verdict.COARSER_ROUNDING or only_warn:
         rounds = "It loses precision." if against_itself else _ROUNDS
         grade, cause = Grade.WARN, Cause(_ROUNDS_IN_HALF if dtype in HALF else rounds)
     elif against_itself:
         grade, cause = Grade.FAIL, Cause(f"It computes something else in {dtype}.")
     else:
-        grade, cause = Grade.FAIL, _cause(runner, found) or Cause()
+        grade, cause = Grade.FAIL, explain(runner, found) or Cause()
     detail = f"{cause} With {label}, the {runner.describe(part)} {symptom}.".strip()
     return Outcome(grade, detail, cause if cause.wording else (label, part, found.verdict))
-
-
-def _cause(runner: Runner, found: Judgement) -> Cause | None:
-    part = found.culprit.part
-    actual, truth = found.results[part].double(), found.oracle.truth[part]
-    if part == "output" and not runner.backend.variant:
-        return explain_output(found.oracle.call.to(torch.float64), actual, truth)
-    if not actual.isfinite().all():
-        return None
-    if part == "output":
-        return Cause("It differs from its reference.")
-    if not actual.any():
-        return Cause(
-            f"No gradient reaches {'' if part.startswith(SHARED) else 'the '}{part}: a path is detached."
-        )
-    if (factor := factor_between(actual, truth, share=0.05)) is not None:
-        wrong = f"The backward pass is wrong: the {runner.describe(part)} is"
-        return Cause(wrong + " {:.6g} times what it should be.", factor)
-    return Cause("The output is right, so the backward pass is wrong or part of the path is detached.")
 
 
 def softmax_axis(harness: Harness, cases: Cases) -> Outcome:
