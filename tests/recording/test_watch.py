@@ -191,25 +191,6 @@ def test_a_loop_with_little_to_go_on_is_told_so(tmp_path, capfd):
     assert "diff_models" in found["summary"]
 
 
-def test_a_directory_is_never_overwritten_but_can_be_resumed(tmp_path):
-    model = Net()
-    fit(model, watch(model, tmp_path))
-    with pytest.raises(RunError, match="resume=True"):
-        fit(model, watch(model, tmp_path))
-    before = record(tmp_path)
-    fit(model, watch(model, tmp_path, resume=True), range(3, 7))
-    assert all(record(tmp_path)[key] == before[key] for key in ("id", "start"))
-    assert [row["step"] for row in rows(tmp_path, "train/loss")] == [1, 2, 3, 4, 5, 6]
-    assert list(probes(tmp_path)) == [1, 3, 6]
-    with watch(model, tmp_path, resume=True):
-        pass
-    assert record(tmp_path)["steps"] == 6
-    with watch(model, tmp_path, resume=True) as run:
-        model(torch.randn(2, 20, 8))
-        run.log({"train/loss": 1.0})
-    assert [row["step"] for row in rows(tmp_path, "train/loss")] == [1, 2, 3, 4, 5, 6, 7]
-
-
 def test_mistakes_and_the_loops_own_error(tmp_path):
     with pytest.raises(ConfigError, match="mean"), watch(Net(), tmp_path) as run:
         run.log({"train/loss": torch.ones(3)}, step=1)

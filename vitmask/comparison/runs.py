@@ -102,13 +102,17 @@ class Run:
         return self.record["non_finite"] is not None
 
     @property
+    def has_ended(self) -> bool:
+        return self.record["status"] == "finished"
+
+    @property
     def finished(self) -> bool:
         """Whether it ran to its end and has a final top-1."""
-        return self.record["status"] == "finished" and self.has("val/top1")
+        return self.has_ended and self.has("val/top1")
 
     @property
     def last_step(self) -> int:
-        if self.record["status"] == "finished":  # a watched loop has no plan: its `steps` are those done
+        if self.has_ended:  # a watched loop has no plan: its `steps` are those done
             return self.record["last_step"] or self.record["steps"] or 0
         return int(self.steps[-1]) if len(self.steps) else 0
 
@@ -116,7 +120,7 @@ class Run:
     def is_cut_short(self) -> bool:
         """Whether metrics.jsonl has lost the last validation, of which run.json has a copy."""
         logged = self.validations[-1]["step"] if self.validations else -1
-        has_result = self.record["status"] == "finished" and "val/top1" in self.record["result"]
+        has_result = self.has_ended and "val/top1" in self.record["result"]
         validated = self.record["validated_step"]
         return has_result and logged < (self.last_step if validated is None else validated)
 

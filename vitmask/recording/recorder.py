@@ -17,7 +17,7 @@ from vitmask.numerics.nan_trace import Origin
 from vitmask.numerics.probes import Measurement
 from vitmask.recording.diagnosis import non_finite_error
 from vitmask.recording.replay import Replay
-from vitmask.recording.speed import Speedometer
+from vitmask.recording.speed import Speedometer, device_name
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.logs import Log, Row
 from vitmask.runs.mirror import Mirror
@@ -105,10 +105,8 @@ class Recorder:
 
     def rewind(self, step: int) -> None:
         """Drop all that was logged from `step` on, and the result that came of it."""
-        logs = (self.files.metrics, self.files.probes, self.files.speed)
-        lengths = [log.length_up_to(lambda row: row["step"] < step) for log in logs]
-        for log, length in zip(logs, lengths, strict=True):  # only now, so that damage in one cuts none
-            log.cut(length)
+        for log in (self.files.metrics, self.files.probes, self.files.speed):
+            log.rewind(lambda row: row["step"] < step)
         self.record |= {"result": {}, "validated_step": None}
         self._note_result(self.files.metrics.read())
 
@@ -187,7 +185,7 @@ def _new_record(device: torch.device, per_node: int, nodes: int) -> Record:
         "versions": versions,
         "devices": {
             "type": device.type,
-            "name": torch.cuda.get_device_name(device) if on_gpu else platform.machine(),
+            "name": device_name(device),
             "per_node": per_node,
             "nodes": nodes,
             "threads": torch.get_num_threads(),

@@ -121,8 +121,9 @@ def own_state(model: nn.Module) -> dict[str, Tensor]:
 
 def digest_of(tensors: Iterable[Tensor]) -> str:
     """A hash that changes with any bit of the tensors, and not with their order."""
-    as_bytes = (each.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8) for each in tensors)
-    return _short_hash("".join(sorted(hashlib.sha256(each.numpy()).hexdigest() for each in as_bytes)))
+    flat = (each.detach().cpu().to_dense().flatten().repeat(1) for each in tensors)  # each with a stride of 1
+    digests = sorted(hashlib.sha256(each.view(torch.uint8).numpy().data).hexdigest() for each in flat)
+    return _short_hash("".join(digests))
 
 
 def _short_hash(text: str) -> str:
