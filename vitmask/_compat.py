@@ -1,4 +1,4 @@
-"""Importing a library in part, which takes knowledge of its insides. tests/training/test_startup.py tests it."""
+"""Importing a library in part, which rests on its insides. tests/training/test_startup.py tests it."""
 
 import importlib.metadata
 import importlib.util

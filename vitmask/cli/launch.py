@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from vitmask.cli.compose import instantiate
+from vitmask.distributed.allocator import keep_freed_memory
 from vitmask.distributed.cluster import RankAddress, find_launcher
 from vitmask.distributed.devices import Hardware, find_hardware, require_even_split
 from vitmask.distributed.processes import run_ranks
@@ -78,6 +79,8 @@ def _run_rank(job: Job, hardware: Hardware, address: RankAddress, signals: StopS
     torch.backends.cudnn.allow_tf32 = tf32  # on by default, for the patch convolution
     ranks, run = Ranks(hardware, address), RunDirectory(job.path)
     before = _last_written(run)
+    if not hardware.gpus:
+        keep_freed_memory()
 
     def before_giving_up(signum: int) -> None:
         if ranks.is_main and _last_written(run) != before:
