@@ -66,13 +66,13 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     resume = command(train.resume, "continue a stopped run from its stored config")
-    resume.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    resume.add_argument("run_dir", type=_path, metavar="RUN_DIR")
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as trainer.devices=4")
     resume.add_argument("--config-dir", metavar="DIR", help="where a logger= or callbacks= of your own is")
 
     export = command(tools.export, "write a run's weights as a folder for load_model, timm or transformers")
-    export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
-    export.add_argument("target", type=Path, metavar="DST")
+    export.add_argument("run_dir", type=_path, metavar="RUN_DIR", help="or one of its checkpoints")
+    export.add_argument("target", type=_path, metavar="DST")
     export.add_argument("--ema", action="store_true", help="export the averaged weights")
 
     predict = command(tools.predict, "print the likeliest classes of each image")
@@ -85,10 +85,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     compare = command(tools.compare, "give a verdict and a report from runs or sweeps")
-    compare.add_argument("dirs", type=Path, nargs="+", metavar="DIR")
+    compare.add_argument("dirs", type=_path, nargs="+", metavar="DIR")
     compare.add_argument("--baseline", metavar="NAME", help="the backend to compare with (default: sdpa)")
     compare.add_argument(
-        "--out", type=Path, metavar="DIR", help="default: DIR if it is one sweep, else comparison/"
+        "--out", type=_path, metavar="DIR", help="default: DIR if it is one sweep, else comparison/"
     )
     compare.add_argument(
         "--margin",
@@ -101,11 +101,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 
     maps = command(tools.maps, "draw where each layer and head of a run looks")
-    maps.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or one of its checkpoints")
+    maps.add_argument("run_dir", type=_path, metavar="RUN_DIR", help="or one of its checkpoints")
     maps.add_argument(
         "overrides", nargs="*", metavar="IMAGE | KEY=VALUE", help="default: four validation images"
     )
-    maps.add_argument("--out", type=Path, metavar="DIR", help="default: maps/ in the run's directory")
+    maps.add_argument("--out", type=_path, metavar="DIR", help="default: maps/ in the run's directory")
     maps.add_argument(
         "--query",
         type=int,
@@ -115,8 +115,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     pack = command(tools.pack, "rewrite a data set as WebDataset tar shards")
-    pack.add_argument("source", type=Path, metavar="SRC")
-    pack.add_argument("target", type=Path, metavar="DST")
+    pack.add_argument("source", type=_path, metavar="SRC")
+    pack.add_argument("target", type=_path, metavar="DST")
     pack.add_argument("--short-side", type=_positive(int), metavar="N", help="shrink larger images to this")
     pack.add_argument(
         "--shard-size", type=_positive(int), default=1250, metavar="N", help="images (default: %(default)s)"
@@ -131,6 +131,10 @@ def _parser() -> argparse.ArgumentParser:
     dashboard.add_argument("--entity", help="default: your own")
     dashboard.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
     return parser
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the ~ of --out=~/report
 
 
 def _positive(kind: type) -> Callable[[str], float]:
