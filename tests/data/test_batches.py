@@ -156,3 +156,12 @@ def test_pad_and_crop_gives_the_crops_of_torchvisions_padding():
     padded = np.array(Pad(2)(datasets.picture(0, (32, 32))))
     crops = {padded[top : top + 32, left : left + 32].tobytes() for top in range(5) for left in range(5)}
     assert {transform.crop(image, random.Random(seed)).tobytes() for seed in range(300)} == crops
+
+
+def test_a_batch_leaves_the_global_generators_as_they_were(split):
+    def draws_after(work):
+        random.seed(1), np.random.seed(1), work()
+        return random.random(), np.random.rand()
+
+    batches = Batches(split, Transform(PREPROCESSING, EVERYTHING, None), range(3))
+    assert draws_after(lambda: batches.for_training(Order(24, 9, 0), 0, range(9))) == draws_after(int)

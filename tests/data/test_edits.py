@@ -1,6 +1,7 @@
 """RandAugment on the device, against timm's on Pillow."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,8 @@ SIZE = 40, 56
 
 def transform(policy, interpolation="bicubic", **augment):
     preprocessing = Preprocessing(SIZE, (0.2, 0.5, 0.9), (0.2,) * 3, interpolation, 1.0)
-    return Transform(preprocessing, AugmentSettings.parse({"rand_augment": policy, **augment}), None)
+    with mock.patch("vitmask.data.transforms._SMALL_PIXELS", 0):  # or the host too would go by the batch
+        return Transform(preprocessing, AugmentSettings.parse({"rand_augment": policy, **augment}), None)
 
 
 @pytest.fixture(scope="module")

@@ -79,9 +79,8 @@ def test_the_advice_fits_the_run(placed):
     policy = {"rand_augment": "rand-m9"}
     advice = placed(96, augment=policy).what_would_help(0.5)
     assert "11 loader worker(s) and 12 core(s)" in advice
-    assert all(
-        part in advice for part in ("23 cores for 22 workers", "augment.on_device=true", "vitmask pack")
-    )
+    assert all(part in advice for part in ("23 cores for 22 workers", "augment.on_device=true"))
+    assert not any(part in advice for part in ("vitmask pack", "local disk"))  # small images, and in memory
     advice = placed(96, workers=2, augment=policy | {"on_device": True}).what_would_help(0.5)
     assert "data.workers=4" in advice
     assert "on_device" not in advice

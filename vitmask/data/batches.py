@@ -5,7 +5,8 @@ Everything random derives from the seed and the step, so any process builds any 
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -96,8 +97,13 @@ class Batches:
             crops.append((self.transform.crop(image, rng := random.Random(seed)), rng))
             labels.append(label)
         # A loop of its own is faster, since decoding pushes Python's own data out of the CPU's caches.
-        images, edits = zip(*(self.transform.augment_crop(*crop) for crop in crops), strict=True)
-        batch = self._collate(images, labels, unreadable)._replace(edits=Edits.of(edits))
+        with _global_generators_kept() if self.transform.rand_augment else nullcontext():
+            images, listed = zip(*(self.transform.augment_crop(*crop) for crop in crops), strict=True)
+        batch, edits = self._collate(images, labels, unreadable), Edits.of(listed)
+        if edits is None or self.transform.augment.on_device:
+            batch = batch._replace(edits=edits)
+        else:
+            batch = batch._replace(pixels=edits.apply(batch.pixels))
         if blend is None:
             return batch
         places = [needed[partner] for partner in partners]
@@ -193,6 +199,17 @@ class Normalizer:
         if batch.coordinates is None or batch.valid is None:
             return pixels.permute(0, 3, 1, 2), labels
         return Patches(pixels, batch.coordinates, batch.valid), labels
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """RandAugment seeds Python's and NumPy's, which without workers are also those of the user's loop."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _filler() -> tuple[np.ndarray, int]:

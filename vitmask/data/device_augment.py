@@ -1,6 +1,6 @@
-"""RandAugment, flips and erasing on the GPU, for `augment.on_device`. Loader workers only plan them.
+"""RandAugment, flips and erasing by the batch: on the GPU for `augment.on_device`, and for small images.
 
-timm draws the operations, exactly as it does on the host. The colour operations give Pillow's pixels to
+timm draws the operations, exactly as it does for one image. The colour operations give Pillow's pixels to
 within a level. Rotations, shears and shifts have Pillow's geometry, and torch's interpolation.
 """
 
@@ -71,8 +71,9 @@ class Edits(NamedTuple):
         for (kind, _), places, numbers in zip(
             self.groups, self.places.split(counts), self.numbers.split(counts), strict=True
         ):
-            edited = _OPERATIONS[kind](pixels[places], self.overlays if kind == "Erase" else numbers)
-            pixels[places] = edited.to(torch.uint8)
+            chosen = pixels.index_select(0, places)
+            edited = _OPERATIONS[kind](chosen, self.overlays if kind == "Erase" else numbers)
+            pixels.index_copy_(0, places, edited.to(torch.uint8))
         return pixels
 
 
@@ -86,6 +87,7 @@ class Planner:
             if name not in (*_BY_TABLE, *_WARPS, *_OPERATIONS):
                 raise ConfigError(f"RandAugment's {name} runs only on the host. Set augment.on_device=false.")
             operation.aug_fn = functools.partial(self._noted, name, operation.aug_fn)
+        policy.ops = np.array(policy.ops)  # which NumPy would make of the list for every image
 
     def __call__(self) -> list[Edit]:
         """One image's edits, drawn from the global generators as timm draws them."""
@@ -124,10 +126,11 @@ def _warp(pixels: Tensor, numbers: Tensor, mode: str) -> Tensor:
     y, x = (torch.arange(size, device=pixels.device) + 0.5 for size in (height, width))
     a, b, c, d, e, f = numbers[:, :6, None, None].unbind(1)
     source = [(a * x + b * y[:, None] + c) / width, (d * x + e * y[:, None] + f) / height]
-    grid = torch.stack(source, dim=-1) * 2 - 1
+    planes = torch.stack(source, dim=1).mul_(2).sub_(1)  # planes, since a short last axis is slow on a CPU
+    grid, is_inside = planes.permute(0, 2, 3, 1), (planes >= -1) & (planes < 1)
     warped = F.grid_sample(pixels.permute(0, 3, 1, 2).float(), grid, mode, "border", align_corners=False)
-    is_inside = ((grid >= -1) & (grid < 1)).all(-1, keepdim=True)
-    return warped.permute(0, 2, 3, 1).round().clamp(0, 255).where(is_inside, numbers[:, None, None, 6:9])
+    warped = warped.round_().clamp_(0, 255)
+    return warped.where(is_inside[:, :1] & is_inside[:, 1:], numbers[:, 6:9, None, None]).permute(0, 2, 3, 1)
 
 
 def _look_up(pixels: Tensor, tables: Tensor) -> Tensor:
@@ -135,7 +138,7 @@ def _look_up(pixels: Tensor, tables: Tensor) -> Tensor:
 
 
 def _in_torchvision(pixels: Tensor, numbers: Tensor, operation: Callable[[Tensor], Tensor]) -> Tensor:
-    return operation(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    return operation(pixels.permute(0, 3, 1, 2).contiguous()).permute(0, 2, 3, 1)
 
 
 def _grey(pixels: Tensor) -> Tensor:

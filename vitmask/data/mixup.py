@@ -16,12 +16,15 @@ class Mix(NamedTuple):
     """The plan to blend each of n images with a partner from the same batch."""
 
     partner: Tensor  # (n,)
-    weight: Tensor  # of the partner: (1, H, W, 1) per pixel, or (n, N, 1) per patch
+    weight: Tensor  # of the partner: (H, W, 3) per pixel, or (n, N, 1) per patch
     source: Tensor | None  # (n, N): which of the partner's patches lies under each of ours
     share: Tensor  # (n,), the partner's part in the label
 
     def apply(self, pixels: Tensor) -> Tensor:
-        others = pixels[self.partner] if self.source is None else pixels[self.partner[:, None], self.source]
+        if self.source is None:
+            others = pixels.index_select(0, self.partner)
+        else:
+            others = pixels[self.partner[:, None], self.source]
         return pixels[: len(self.partner)].lerp(others, self.weight)
 
 
@@ -44,7 +47,8 @@ class Blend:
     def of_pixels(self, partners: list[int], height: int, width: int) -> Mix:
         weight = self._weights(height, width)
         share = torch.full((len(partners),), float(weight.mean(dtype=np.float64)))
-        return Mix(torch.tensor(partners), torch.from_numpy(weight)[None, :, :, None], None, share)
+        by_channel = weight[:, :, None].repeat(3, axis=2)  # broadcasting over a last axis of 3 is slow
+        return Mix(torch.tensor(partners), torch.from_numpy(by_channel), None, share)
 
     def of_patches(self, partners: list[int], grids: list[tuple[int, int]]) -> Mix:
         """The Mix for native input. A partner's grid is centred on ours, and their overlap is blended."""

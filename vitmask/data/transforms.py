@@ -23,6 +23,7 @@ Box = tuple[slice, slice]  # rows, columns
 _CROP_RATIOS = 3 / 4, 4 / 3
 _ERASED_AREA, _ERASED_RATIOS = (0.02, 1 / 3), (0.3, 1 / 0.3)
 _MAX_ASPECT = 8
+_SMALL_PIXELS = 64 * 64  # up to here, the calls for each image cost more than the work that they do
 _KEYS = ("mean", "std", "interpolation", "crop_pct")
 
 
@@ -118,6 +119,9 @@ class Transform:
             raise ConfigError(
                 "augment.on_device needs images of one size, and input=native gives many. Leave one out."
             )
+        # Whether `augment_crop` only lists an image's edits, to be made to the whole batch at once.
+        is_small = math.prod(preprocessing.size) <= _SMALL_PIXELS and not (patching or preprocessing.prepared)
+        self.by_batch = augment.on_device or is_small
         self.rand_augment = self._policy(augment.rand_augment) if augment.rand_augment else None
 
     def _policy(self, name: str) -> Any:
@@ -133,7 +137,7 @@ class Transform:
             raise ConfigError(
                 f"timm cannot read augment.rand_augment={name}. A policy looks like rand-m9-mstd0.5-inc1."
             ) from None
-        return Planner(policy, size, fill, interpolation) if self.augment.on_device else policy
+        return Planner(policy, size, fill, interpolation) if self.by_batch else policy
 
     @property
     def image_bytes(self) -> int:
@@ -196,17 +200,17 @@ class Transform:
         return image
 
     def augment_crop(self, image: np.ndarray, rng: random.Random) -> tuple[np.ndarray, list[Edit]]:
-        """Flip, RandAugment and erase a crop. Returns the pixels, and the edits left for the device."""
+        """Flip, RandAugment and erase a crop. Returns the pixels, and the edits left for the batch."""
         augment, edits = self.augment, list[Edit]()
         if rng.random() < augment.flip:
-            if augment.on_device:
+            if self.by_batch:
                 edits.append(Edit("Flip", ()))
             else:
                 image = torch.from_numpy(image).flip(1).numpy()  # several times as fast as NumPy's copy
         if self.rand_augment is not None:
             random.seed(rng.getrandbits(64))  # timm draws from the global generators
             np.random.seed(rng.getrandbits(32))
-            if augment.on_device:
+            if self.by_batch:
                 edits += self.rand_augment()
             else:
                 image = np.array(self.rand_augment(Image.fromarray(image)))
@@ -254,10 +258,10 @@ def _centre_box(image: Size, size: list[int]) -> Box:
 
 def _shifted(image: np.ndarray, down: int, right: int) -> np.ndarray:
     """The image moved within its frame, as padding with zeros and cropping gives."""
-    (height, width), margin = _size(image), max(abs(down), abs(right))
-    padded = np.zeros((height + 2 * margin, width + 2 * margin, 3), image.dtype)
-    padded[margin + down : margin + down + height, margin + right : margin + right + width] = image
-    return _centre(padded, [height, width])
+    shifted = np.zeros(image.shape, image.dtype)
+    kept = image[max(0, -down) : -down if down > 0 else None, max(0, -right) : -right if right > 0 else None]
+    shifted[max(0, down) :, max(0, right) :][: kept.shape[0], : kept.shape[1]] = kept
+    return shifted
 
 
 def _random_box(

@@ -4,15 +4,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
+from vitmask.data.advice import loading_advice
 from vitmask.data.batches import FILLER, Batch, Batches, Images, Labels, Normalizer, Order
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
-from vitmask.data.loader import BatchLoader, RankResources, TrainingBatches, ValidationBatches, loading_advice
+from vitmask.data.loader import BatchLoader, RankResources, TrainingBatches, ValidationBatches
+from vitmask.data.memory import kept_if_it_fits
 from vitmask.data.transforms import Transform, choose_preprocessing
 from vitmask.distributed.devices import require_even_split
 from vitmask.errors import ConfigError, DataError
@@ -21,6 +24,8 @@ from vitmask.models.loading import outputs_for_classes
 from vitmask.settings import AugmentSettings, DataSettings
 from vitmask.settings.keys import DEFAULTS
 from vitmask.terminal import some_of, warn
+
+_SHARE_FOR_IMAGES = 0.25  # of a rank's memory, for the decoded images
 
 
 class ImageDataModule(LightningDataModule):
@@ -79,16 +84,23 @@ class ImageDataModule(LightningDataModule):
     def place(self, device: torch.device, rank: int, world: int, per_node: int, accumulate: int) -> None:
         """Take one rank's share of the batches."""
         size, dataset, self.device = self.settings.batch_size, self.dataset, device
+        resources, splits = RankResources.measure(per_node), dataset.splits()
+        if dataset.train is not None and self._is_from_files:
+            # Other jobs may run on the cores that this rank lacks, and want their part of the memory.
+            own = psutil.virtual_memory().total * resources.cores / (os.cpu_count() or 1)
+            images = sum(len(split.labels) for split in splits.values())
+            per_image = _SHARE_FOR_IMAGES * min(own, resources.memory) / images
+            splits = {name: kept_if_it_fits(split, per_image) for name, split in splits.items()}
         if dataset.train is not None:
             require_even_split(size, world, accumulate)
             order = Order(len(dataset.train.labels), size, self.seed, self.augment.repeats)
-            batches = Batches(dataset.train, self.transform, self.outputs)
+            batches = Batches(splits["train"], self.transform, self.outputs)
             self.training = TrainingBatches(batches, order, rank, world, accumulate)
-        batches = Batches(dataset.val, self.transform, self.outputs)
+        batches = Batches(splits["val"], self.transform, self.outputs)
         per_pass = max(1, size // (world * accumulate))
         self.validation = ValidationBatches(batches, self.validation_images, rank, world, per_pass)
 
-        resources, batch_bytes = RankResources.measure(per_node), per_pass * self.transform.image_bytes
+        batch_bytes = per_pass * self.transform.image_bytes
         if (as_floats := 4 * batch_bytes) > resources.memory and dataset.train is not None:
             raise ConfigError(
                 f"One pass of {per_pass:,} images would take {as_floats / 1e9:,.0f} GB, and a rank has "
@@ -102,8 +114,8 @@ class ImageDataModule(LightningDataModule):
 
     def what_would_help(self, waiting: float) -> str:
         """The advice for a run that spends that share of its time waiting for batches."""
-        facts = {"on_cpu": self.device.type == "cpu", "from_files": self.settings.root is not None}
-        return loading_advice(waiting, self.workers, self.cores, self.transform, **facts)
+        facts = {"on_cpu": self.device.type == "cpu", "from_files": self._is_from_files}
+        return loading_advice(waiting, self.workers, self.cores, self.training.batches, **facts)
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
@@ -159,6 +171,10 @@ class ImageDataModule(LightningDataModule):
     def on_device(self, batch: Batch) -> tuple[Any, Any]:
         """A loader's batch as the model gets it, for a pass outside the Trainer's loop."""
         return self.normalizer(move_data_to_device(batch, self.device))
+
+    @property
+    def _is_from_files(self) -> bool:
+        return self.settings.root is not None and not self.settings.target
 
     def _loader(self, *arguments: Any) -> BatchLoader:
         self._loaders.append(BatchLoader(*arguments, workers=self.workers, pin=self.device.type == "cuda"))
