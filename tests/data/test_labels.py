@@ -34,6 +34,7 @@ IMAGENET_WEIGHTS = Weights("w.pt", {"head.bias": torch.zeros(1000)})
         (sorted(f"{name} " * (1 + SHORT[:i].count(name)) for i, name in enumerate(SHORT)), None),
         (["crane", "tench"], None),  # the bird or the machine?
         (["cat", "dog"], None),
+        ([f"product_{number:04d}" for number in range(1000)], None),
     ],
 )
 def test_classes_find_their_outputs_in_imagenets_head(classes, indices, head):
@@ -46,7 +47,7 @@ def test_classes_find_their_outputs_in_imagenets_head(classes, indices, head):
         (["cat", "dog"], ["dog", "ant", "Cat"], [2, 0]),
         (["cat", "dog"], ["ant", "bee"], None),
         (["cat", "dog"], ["cat", "cat", "dog"], None),
-        (["cat", "dog"], ["0", "1"], [0, 1]),
+        (["cat", "dog"], ["0", "1"], None),
         (["3", "5"], NUMBERS[:10], [3, 5]),
         (["0", "1"], ["ant", "bee"], None),
         (["0", "1"], ["10", "20"], None),
@@ -55,6 +56,14 @@ def test_classes_find_their_outputs_in_imagenets_head(classes, indices, head):
 )
 def test_classes_find_their_outputs_in_another_head(classes, head, indices):
     assert head_indices(classes, len(head), head) == indices
+
+
+def test_classes_take_a_numbered_head_in_order_only_if_the_user_says_so():
+    model, weights = ModelSettings.parse({}), Weights("w", {"head.bias": torch.zeros(2)}, classes=["0", "1"])
+    with pytest.raises(WeightsError, match=r"in this order, set data.classes_are_indices=true"):
+        choose_head(model, ["cat", "dog"], weights, training=False)
+    assert choose_head(model, ["cat", "dog"], weights, training=True).is_new
+    assert choose_head(model, ["cat", "dog"], weights, training=False, indexed_heads=[2]).indices == [0, 1]
 
 
 def test_common_names_alone_do_not_keep_imagenets_head_for_fine_tuning():

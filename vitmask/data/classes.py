@@ -64,8 +64,8 @@ def head_indices(
     """For each of the data's classes, the output that stands for it; None unless that is certain.
 
     Args:
-        head_classes: Names the outputs where that is known. An unnamed 1,000-way head is ImageNet's.
-        indexed_heads: The sizes of head of whose outputs the data's numeric names are known to be indices.
+        head_classes: Names the outputs where that is known. A 1,000-way head with only numbers is ImageNet's.
+        indexed_heads: The sizes of head of whose outputs the data's labels are known to be indices.
         by_common_name: Whether `jaguar` alone is enough to mean ImageNet's class of that name.
     """
     is_unnamed = head_classes is None or are_indices(head_classes)
@@ -82,10 +82,8 @@ def head_indices(
         is_beyond_doubt = any(_WORDNET_ID.match(name) or "," in name for name in classes)
         if (by_common_name or is_beyond_doubt) and (indices := _positions(ids, head_ids)):
             return indices
-        # ImageNet's classes in an order of their own, such as the devkit's 1 to 1,000
-        if outputs == IMAGENET_OUTPUTS and (all_numbers(classes) or len({*ids} & {*head_ids}) > outputs / 2):
-            return None
-    return list(range(outputs)) if is_unnamed and len(classes) == outputs else None
+    is_vouched_for = is_unnamed and outputs in indexed_heads and not all_numbers(classes)
+    return list(range(outputs)) if len(classes) == outputs and (is_vouched_for or not names) else None
 
 
 def _positions(wanted: list[str], names: list[str]) -> list[int] | None:
