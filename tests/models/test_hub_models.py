@@ -107,6 +107,24 @@ def test_it_trains_resumes_alone_and_goes_back_to_transformers(family, attention
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(
+    ("processor", "settings"),
+    [
+        ("MobileViT", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
+        ("EfficientNet", SQUARE | {"rescale_offset": True, "image_std": [0.4, 0.5, 0.6]}),
+    ],
+)
+def test_a_processor_that_flips_channels_or_normalises_twice_is_followed(processor, settings, tmp_path):
+    theirs = saved("resnet", tmp_path)
+    (processor := getattr(transformers, f"{processor}ImageProcessor")(**settings)).save_pretrained(tmp_path)
+    pixels = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
+    mean, std = (torch.tensor(read_weights(str(tmp_path)).preprocessing[key]) for key in ("mean", "std"))
+    ours = load_model(tmp_path)((pixels / 255 - mean[:, None, None]) / std[:, None, None])
+    expected = theirs(**processor(pixels, return_tensors="pt")).logits
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+@torch.no_grad()
 def assert_same_features(ours, theirs):
     torch.testing.assert_close(ours(IMAGES).last_hidden_state.sum(1), theirs(IMAGES).last_hidden_state.sum(1))
 

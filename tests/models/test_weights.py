@@ -130,6 +130,7 @@ def test_what_the_hub_cache_holds_loads_offline(tmp_path, monkeypatch, capfd):
     model = small_vit("ViTForImageClassification")
     (cached("owner/vit", model.state_dict()) / "config.json").write_text(json.dumps(model.config.to_dict()))
     assert torch.equal(read_weights("owner/vit").state["head.weight"], model.classifier.weight)
+    evaluate(tmp_path / "out", "owner/vit", expect=1)
     assert "no preprocessor_config.json for owner/vit" in capfd.readouterr().err
     cached("timm/deit_tiny_patch16_224.fb_in1k", {"head.bias": torch.zeros(1000)})
     weights = read_weights("deit_tiny_patch16_224.fb_in1k")
@@ -224,7 +225,7 @@ def test_fine_tuning_replaces_only_the_head(trained, tmp_path, capfd):
     tuned = train(
         tmp_path / "tuned", *datasets.on(root), f"model.weights={first}", "optim.lr=0", "model.img_size=42"
     )
-    assert "positions resized from 16 to 36 tokens; a new head for 3 classes" in capfd.readouterr().out
+    assert "positions resized from 4x4 to 6x6 patches; a new head for 3 classes" in capfd.readouterr().out
     old, new = checkpoint(first)["state_dict"], checkpoint(tuned)["state_dict"]
     assert {key for key in old if not torch.equal(old[key], new[key])} == {
         "head.weight",

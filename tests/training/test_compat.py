@@ -93,6 +93,26 @@ def test_leave_signals_alone():
     assert fitted(lambda trainer, module: _compat.leave_signals_alone(trainer)).handler == ours
 
 
+def test_epoch_sums_carry_over_to_another_trainer():
+    def adding_up(sums):
+        def prepare(trainer, module):
+            def after_batch(*batch):
+                module.log("sum", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+                module.found = vars(module).get("found") or _compat.epoch_sums(trainer)
+
+            module.on_train_start = lambda: _compat.restore_epoch_sums(trainer, sums)
+            module.on_train_batch_end = after_batch
+
+        return fitted(prepare).found
+
+    (saved,) = adding_up(adding_up({})).values()
+    assert saved["state"] == {"value": 2}
+
+
+def test_remove_hooks_is_what_ddp_offers():
+    assert "_remove_autograd_hooks" in vars(torch.nn.parallel.DistributedDataParallel)
+
+
 def test_norms_of():
     assert _compat.norms_of([torch.tensor([3.0, 4.0]), torch.zeros(2, 2)]).tolist() == [5, 0]
 

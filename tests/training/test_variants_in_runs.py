@@ -105,17 +105,14 @@ def test_stock_weights_load_into_some_sites_and_the_fresh_parameters_are_named(t
 def test_an_instance_that_all_sites_share_is_averaged_once_and_takes_no_weights_by_site(
     tempered, tmp_path, capfd
 ):
-    one_step = [
-        f"attention={FILE}:shared",
-        "trainer.max_steps=1",
-        "optim.warmup_steps=0",
-        "optim.ema_decay=0.5",
-    ]
-    before, after = (checkpoint(train(tmp_path / lr, *one_step, f"optim.lr={lr}")) for lr in ("0", "0.1"))
+    shared = f"attention={FILE}:shared"
+    two_steps = ["trainer.max_steps=2", "optim.warmup_steps=0", "optim.ema_decay=0.5", "optim.lr=0.1"]
+    run = train(tmp_path / "run", shared, *two_steps, "checkpoint.keep_last=2", "checkpoint.every_n_steps=1")
+    first, second = map(torch.load, sorted((run / "checkpoints").glob("step-*")))
     torch.testing.assert_close(
-        after["state_dict_ema"][KEY], (before["state_dict"][KEY] + after["state_dict"][KEY]) / 2
+        second["state_dict_ema"][KEY], (first["state_dict"][KEY] + 2 * second["state_dict"][KEY]) / 3
     )
-    score(tempered, tmp_path / "lost", one_step[0], expect=1)
+    score(tempered, tmp_path / "lost", shared, expect=1)
     assert "would be lost" in capfd.readouterr().err
 
 
@@ -252,8 +249,8 @@ def test_a_mistake_gets_a_few_lines_before_training(overrides, remedy, tmp_path,
     assert len(message.splitlines()) <= 2
 
 
-def test_a_parameter_outside_the_model_is_pointed_out(tmp_path, capfd):
-    train(tmp_path, f"attention={FILE}:with_a_global", "probes.enabled=false")
+def test_a_parameter_outside_the_model_is_refused(tmp_path, capfd):
+    train(tmp_path, f"attention={FILE}:with_a_global", expect=1)
     assert "neither trained nor saved" in capfd.readouterr().err
 
 

@@ -2,7 +2,9 @@
 
 import difflib
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -120,6 +122,30 @@ def stated_input(model: nn.Module) -> dict[str, Any]:
     if size := next(filter(None, sizes), None):
         config["input_size"] = (3, *to_2tuple(size))
     return config
+
+
+@contextmanager
+def whole_patches_only(model: nn.Module) -> Iterator[None]:
+    """A block in which the model refuses images whose last rows or columns would be in no patch."""
+
+    def check(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        channels, *size = inputs[0].shape[-3:]
+        patch = to_2tuple(layer.stride)
+        kept = [side - side % step for side, step in zip(size, patch, strict=True)]
+        if channels == 3 and kept != size and all(kept):
+            above = [side + -side % step for side, step in zip(size, patch, strict=True)]
+            choices = " or ".join(str(h) if h == w else f"[{h},{w}]" for h, w in (kept, above))
+            lost = 1 - math.prod(kept) / math.prod(size)
+            raise ConfigError(
+                f"Patches of {patch[0]}x{patch[1]} pixels leave out {lost:.0%} of an image of "
+                f"{size[0]}x{size[1]}. Set data.image_size to {choices}."
+            )
+
+    with ExitStack() as hooks:
+        for layer in (each for each in model.modules() if isinstance(each, nn.Conv2d | nn.Unfold)):
+            if layer.padding in (0, (0, 0)) and to_2tuple(layer.kernel_size) == to_2tuple(layer.stride):
+                hooks.enter_context(layer.register_forward_pre_hook(check))
+        yield
 
 
 def _own_model(

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import math
 import pickle
 import zipfile
 from pathlib import Path
@@ -64,11 +65,13 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]
     about["attention"] = about["attention"] and upgrade_attention(about["attention"])
     about["design"] = upgrade_model(about["design"])
     about["progress"] = [checkpoint["step"], max(checkpoint["step"], 1)]  # the run's length was not stored
-    # A backend's layer with "gate" in its name took no weight decay. torch keeps a group's keys from now on.
+    # A backend's layer with "gate" in its name took no weight decay.
     gates = [key for key in checkpoint["state_dict"] if "gate" in key.partition(f"{BACKEND}.")[2]]
     if gates and "optimizer" in checkpoint:
         checkpoint["optimizer"]["param_groups"][0]["undecayed"] = gates
-    return checkpoint | {"format": CHECKPOINT_FORMAT}
+    # Its average began at the first weights, and goes on uncorrected.
+    unrecorded = {"groups": None, "switches": None, "logged": None, "ema_steps": math.inf}
+    return checkpoint | unrecorded | {"format": CHECKPOINT_FORMAT}
 
 
 def trained_attention(file: Path) -> dict[str, Any] | None:

@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from vitmask.errors import ConfigError, WeightsError
-from vitmask.terminal import warn
 
 PREFIX = "transformers/"
 _CONFIG = "transformers_config"  # the model key that holds config.json
@@ -28,7 +28,7 @@ _NOT_KEPT = re.compile(
     r"|id2label|label2id|num_labels|dtype$"
 )
 _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
-_NOT_FOLLOWED = ("do_flip_channel_order", "include_top", "rescale_offset", "do_color_quantize", "do_pad")
+_NOT_FOLLOWED = ("do_color_quantize", "do_pad")
 
 
 @contextmanager
@@ -99,11 +99,7 @@ def build(name: str, arguments: dict[str, Any], outputs: int) -> nn.Module:
         raise ConfigError(
             f"transformers cannot build {name} as a classifier: {error!r:.300}. Check the model keys."
         ) from error
-    names = (name for name, _ in model.named_parameters())
-    spared = {name for name in names if any(part in name for part in ("token", "position_"))}
-    head = tuple(name for name, _ in model.named_children() if "classifier" in name or "head" in name)
-    # Under timm's names, where its optimisers and our preprocessing look.
-    vars(model).update(img_size=size, no_weight_decay=spared.copy, pretrained_cfg={"classifier": head})
+    vars(model)["img_size"] = size  # under timm's name, where our preprocessing looks
     if inner.supports_gradient_checkpointing:
         enable = inner.activation_checkpointing_enable
         vars(model)["set_grad_checkpointing"] = partial(enable, {"use_reentrant": False})
@@ -178,7 +174,8 @@ def processor_config(folder: Path) -> dict[str, Any]:
     """The settings of the image processor in a folder, with the defaults of its class filled in."""
     try:
         with library() as transformers:
-            return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False).to_dict()
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return {"do_normalize": False} | processor.to_dict()  # which leaves out what is None
     except (OSError, ValueError) as error:
         raise WeightsError(
             f"transformers cannot read {folder / 'preprocessor_config.json'}: {error!r:.200}. Without that "
@@ -189,12 +186,19 @@ def processor_config(folder: Path) -> dict[str, Any]:
 def preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
     """The fields of Preprocessing for an image processor's settings. Those missing are as a ViT has them."""
     if strange := [key for key in _NOT_FOLLOWED if processor.get(key)]:
-        warn(f"These weights' image processor has {strange[0]}, which vitmask's preprocessing leaves out.")
+        raise WeightsError(
+            f"These weights' image processor has {strange[0]}, which vitmask cannot do. To use them without "
+            "it, turn it off in a local copy of their preprocessor_config.json."
+        )
     scale = 255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
-    stated: dict[str, Any] = {}
-    for key, off in (("mean", 0.0), ("std", 1.0)):
-        values = processor.get(f"image_{key}", 0.5) if processor.get("do_normalize", True) else off
-        stated[key] = [value / scale for value in (values if isinstance(values, Sequence) else [values] * 3)]
+    mean, std = (
+        np.broadcast_to(processor.get(key, 0.5) if processor.get("do_normalize", True) else off, 3)
+        for key, off in (("image_mean", 0.0), ("image_std", 1.0))
+    )
+    # EfficientNet's subtracts 1 after rescaling, and divides by the deviation twice.
+    mean = mean + bool(processor.get("rescale_offset") and processor.get("do_rescale", True))
+    std = std * np.array(processor.get("image_std", 0.5) if processor.get("include_top") else 1)
+    stated = {"mean": (mean / scale).tolist(), "std": (std / scale).tolist()}
     resized, squash = _sides(processor.get("size")), "shortest_edge" not in str(processor.get("size"))
     size = (processor.get("do_center_crop") and _sides(processor.get("crop_size"))) or resized
     crop_pct = _share(size[0], resized[0]) if size and resized else 1.0

@@ -1,6 +1,5 @@
 """Fit pretrained weights to a run: choose the architecture and the classifier head, and load the tensors."""
 
-import math
 import shlex
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -9,19 +8,20 @@ from typing import Any
 
 import torch
 import torchvision
-from timm.layers import resample_abs_pos_embed
-from timm.models import VisionTransformer, naflexvit
+from timm.models.naflexvit import NaFlexVit
 from torch import Tensor, nn
 
 from vitmask.attention.sites import BACKEND, is_in_backend
-from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, head_indices, imagenet_classes
+from vitmask.attention.tokens import usual_grid
+from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, are_indices, head_indices, imagenet_classes
 from vitmask.data.dataset import Dataset
 from vitmask.errors import ConfigError, DataError, WeightsError
 from vitmask.models.hugging_face import class_names
+from vitmask.models.positions import as_native, resized, trained_grid
 from vitmask.models.weights import Weights, unwrapped
 from vitmask.settings import ModelSettings, backend_title
 from vitmask.settings.keys import targets_in
-from vitmask.terminal import some_of, warn
+from vitmask.terminal import some_of
 
 _NOT_ARCHITECTURE = {
     "weights",
@@ -106,7 +106,7 @@ def choose_head(
         raise WeightsError(
             f"{weights.source} has {has}, so it cannot score these {len(classes):,} "
             f"({some_of(map(repr, classes), 3)}). Point data.root at the classes it was trained on, or "
-            "fine-tune it with `vitmask train`." + _index_hint(classes, loaded or 0)
+            "fine-tune it with `vitmask train`." + _index_hint(classes, loaded or 0, weights.classes or [])
         )
     outputs = model.num_classes or len(classes)
     if outputs == len(classes):
@@ -120,7 +120,7 @@ def choose_head(
     )
 
 
-def outputs_for_classes(model: nn.Module, dataset: Dataset) -> Sequence[int]:
+def outputs_for_classes(model: nn.Module, dataset: Dataset, *, training: bool = True) -> Sequence[int]:
     """The output that stands for each of the data's classes, in a model that the user has built."""
     classes = dataset.classes
     outputs = getattr(model, "num_classes", None) or len(classes)
@@ -134,18 +134,22 @@ def outputs_for_classes(model: nn.Module, dataset: Dataset) -> Sequence[int]:
     names = names if names and len(names) == outputs else None
     if indices := head_indices(classes, outputs, names, indexed_heads=dataset.indexed_heads):
         return indices
-    warn(
-        f"The model's {outputs:,} outputs are not known to stand for {some_of(classes, 3)}, so these take "
-        f"the first {len(classes):,}.{_index_hint(classes, outputs)}"
-    )
+    if not training and (names or outputs > len(classes)):
+        raise DataError(
+            f"The model's {outputs:,} outputs are not known to stand for {some_of(classes, 3)}, so it cannot "
+            "score them. Fit it first, or name its outputs in a list, pretrained_cfg['label_names']."
+            + _index_hint(classes, outputs)
+        )
     return range(len(classes))
 
 
-def _index_hint(classes: list[str], outputs: int) -> str:
-    """The advice for classes whose names could be indices into a head of that size."""
-    if not all_numbers(classes) or max(map(int, classes)) >= outputs:
-        return ""
-    return " If those numbers are the indices of the head's outputs, set data.classes_are_indices=true."
+def _index_hint(classes: list[str], outputs: int, head_classes: list[str] | None = None) -> str:
+    """The advice for classes that could stand for the outputs of such a head, by number or in their order."""
+    if all_numbers(classes) and max(map(int, classes)) < outputs:
+        return " If those numbers are the indices of the head's outputs, set data.classes_are_indices=true."
+    if len(classes) == outputs and head_classes is not None and are_indices(head_classes):
+        return " If its outputs stand for these classes in this order, set data.classes_are_indices=true."
+    return ""
 
 
 def attention_heads(model: nn.Module) -> int | None:
@@ -167,13 +171,18 @@ def load_weights(model: nn.Module, weights: Weights, *, new_head: bool = False) 
     if new_head:
         state = {key: tensor for key, tensor in state.items() if not weights.is_classifier(key)}
         state |= {key: tensor for key, tensor in own.items() if weights.is_classifier(key)}
-    if weights.is_native and not isinstance(model, naflexvit.NaFlexVit):
+    if weights.is_native and not isinstance(model, NaFlexVit):
         raise WeightsError(f"{weights.source} was trained on images of their own shape. Add input=native.")
-    if isinstance(model, naflexvit.NaFlexVit) and not weights.is_native:
-        state = naflexvit.checkpoint_filter_fn({key: tensor.clone() for key, tensor in state.items()}, model)
-    if (positions := _resized_positions(model, state)) is not None:
-        notes.append(f"positions resized from {state['pos_embed'].shape[1]} to {positions.shape[1]} tokens")
-        state["pos_embed"] = positions
+    grid = trained_grid(model, weights)
+    if isinstance(model, NaFlexVit) and not weights.is_native:
+        state = as_native(state, model, grid)
+    tables = {key: resized(model, keys[key], state[key], grid) for key in own if key in state}
+    if tables := {key: table for key, table in tables.items() if table is not None}:
+        before = "x".join(map(str, grid)) if grid else "a square"
+        notes.append(
+            f"positions resized from {before} to {'x'.join(map(str, usual_grid(model) or ()))} patches"
+        )
+        state |= tables
 
     _require_room_for_backend(own, state, weights)
     if fresh := [key for key in own if is_in_backend(key) and key not in state]:
@@ -226,14 +235,3 @@ def _require_fit(
         raise WeightsError(
             "\n".join([f"The weights in {weights.source} do not fit the model:", *lines, remedy])
         )
-
-
-def _resized_positions(model: Any, state: dict[str, Tensor]) -> Tensor | None:
-    """The position embeddings, interpolated if the model takes another image size."""
-    if not isinstance(model, VisionTransformer) or model.pos_embed is None or "pos_embed" not in state:
-        return None
-    old, new = state["pos_embed"], model.pos_embed
-    prefix = 0 if model.no_embed_class else model.num_prefix_tokens
-    if old.shape == new.shape or old.shape[2:] != new.shape[2:] or math.sqrt(old.shape[1] - prefix) % 1:
-        return None
-    return resample_abs_pos_embed(old, list(model.patch_embed.grid_size), num_prefix_tokens=prefix)

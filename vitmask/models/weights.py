@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from timm.layers import to_2tuple
 from torch import Tensor
 
 from vitmask.errors import WeightsError
 from vitmask.models import hugging_face, hugging_face_vit
 from vitmask.models.checkpoint import read_checkpoint
 from vitmask.runs.exports import ABOUT, EXPORT_WEIGHTS, export_record
-from vitmask.terminal import warn
 
 _CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|heads\.head|fc|classifier)\.(weight|bias)")
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_AVERAGE = "ema.module."  # in the state of a ViTClassifier, beside "model."
 _SHARDS = "model.safetensors.index.json"
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin", _SHARDS)
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tar", ".npz")
@@ -39,6 +40,7 @@ class Weights:
     required: dict[str, Any] = field(default_factory=dict)  # model settings that hold for any model named
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
     unused: list[str] = field(default_factory=list)  # keys of the source that no classifier has a use for
+    lacks: str | None = None  # the file that would state their preprocessing, if a Hub repository has none
 
     @property
     def outputs(self) -> int | None:
@@ -58,6 +60,18 @@ class Weights:
         stated = None if "_target_" in self.design else timm.get_pretrained_cfg(name.partition(".")[0])
         layers = stated.classifier if stated else None
         return {layers} if isinstance(layers, str) else set(layers or ())
+
+    @property
+    def built_for(self) -> tuple[int, int] | None:
+        """The image size that their model was built for, where that is known."""
+        design, name = self.design, self.design.get("name", "")
+        if name.startswith(hugging_face.PREFIX):  # it keeps its tables, and resizes them in each pass
+            return None
+        size = design.get("img_size") or design.get("image_size")
+        if not size and "_target_" not in design:
+            usual = timm.get_pretrained_cfg(name.partition(".")[0])
+            size = self.preprocessing.get("size") or (usual and usual.input_size[1:])
+        return to_2tuple(size) if size else None
 
     @property
     def is_native(self) -> bool:
@@ -80,6 +94,8 @@ def read_weights(source: str, *, use_ema: bool = False) -> Weights:
         weights = _from_transformers_vit(source, state, config, processor)
     else:
         weights = _from_timm(source, state, config) if "architecture" in config else Weights(source, state)
+    if not Path(source).exists() and not (processor if "model_type" in config else config):
+        weights = replace(weights, lacks="preprocessor_config.json" if config else "config.json")
     about = export_record(file)
     return _described(source, weights.state, about) if about else weights
 
@@ -107,11 +123,14 @@ def unwrapped(keys: Iterable[str]) -> list[str]:
 def _from_transformers(
     source: str, state: dict[str, Tensor], config: dict[str, Any], processor_folder: Path | None
 ) -> Weights:
-    design, preprocessing = hugging_face.design(config, source), {}
-    if processor_folder:
-        preprocessing = hugging_face.preprocessing(hugging_face.processor_config(processor_folder))
+    design = hugging_face.design(config, source)
+    processor = hugging_face.processor_config(processor_folder) if processor_folder else {}
+    preprocessing = hugging_face.preprocessing(processor) if processor else {}
     design |= {"img_size": list(size)} if (size := preprocessing.get("size")) else {}
     state, unused = hugging_face.converted(design, state, source)
+    if processor.get("do_flip_channel_order"):  # the first convolution takes the flip on itself
+        first = next(key for key, tensor in state.items() if tensor.ndim == 4 and tensor.shape[1] == 3)
+        state[first] = state[first].flip(1)
     weights = Weights(source, state, design, preprocessing, hugging_face=True, unused=unused)
     return _with_classes(weights, config.get("id2label"))
 
@@ -170,6 +189,10 @@ def _read_shards(index: Path) -> dict[str, Any]:
 def _state_in(content: dict[str, Any], source: str, use_ema: bool) -> dict[str, Tensor]:
     keys = ("state_dict_ema", "model_ema") if use_ema else ("state_dict", "model")
     found = [content[key] for key in keys if isinstance(content.get(key), dict)]
+    whole = content.get("state_dict", content)
+    if isinstance(whole, dict) and any(str(key).startswith(_AVERAGE) for key in whole):
+        prefix = _AVERAGE if use_ema else "model."
+        found = [{key.removeprefix(prefix): each for key, each in whole.items() if key.startswith(prefix)}]
     if use_ema and not found:
         raise WeightsError(f"{source} has no averaged weights. Leave out model.use_ema.")
     state = found[0] if found else content
@@ -212,11 +235,6 @@ def _on_hub(source: str) -> tuple[Path, dict[str, Any], dict[str, Any]]:
         )
     for shard in _shard_names(file) if file.name == _SHARDS else ():
         download(shard)
-    if not (processor if "model_type" in config else config):
-        warn(
-            f"Found no {'preprocessor_' if config else ''}config.json for {source}, so the preprocessing is "
-            "a default. If these weights expect another, set data.mean and data.std."
-        )
     return file, config, processor
 
 

@@ -4,9 +4,7 @@ With the seed, a checkpoint holds all that a run needs to go on. Every file is w
 process dies.
 """
 
-import copy
 import io
-import itertools
 import math
 import shutil
 from contextlib import suppress
@@ -17,8 +15,6 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
-from torch import nn
-from torch.optim import Optimizer
 
 from vitmask.atomic import atomic_write
 from vitmask.distributed.ranks import Ranks
@@ -28,10 +24,10 @@ from vitmask.models.weights import Weights, from_checkpoint, read_weights
 from vitmask.recording.recorder import Recorder
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.logs import Row
-from vitmask.settings import CheckpointSettings, Settings
+from vitmask.settings import CheckpointSettings, OptimSettings, Settings
 from vitmask.terminal import warn
+from vitmask.training.groups import groups_of_format_1
 from vitmask.training.module import ViTClassifier
-from vitmask.training.optimizer import build_optimizer
 
 State = dict[str, Any]  # a checkpoint's content
 
@@ -51,12 +47,15 @@ class Checkpoints:
     def save(self, module: ViTClassifier, **loop_state: Any) -> None:
         run, scaler = self.recorder.files, module.trainer.scaler
         self.saved_step = step = module.global_step
+        groups = module.groups.state_dict()  # on every rank, since it may regroup
         if not self.recorder.writes:
             return
         about = self.about | {"progress": [step, self.recorder.record["steps"]]}
         state = {"format": CHECKPOINT_FORMAT, "step": step, "global_step": step, "vitmask": about}
         state |= {"state_dict": module.model.state_dict(), "optimizer": module.optimizer.state_dict()}
-        state |= {"state_dict_ema": module.ema.module.state_dict()} if module.ema else {}
+        state |= {"groups": groups, "switches": module.switched()}
+        if ema := module.ema:
+            state |= {"state_dict_ema": ema.module.state_dict(), "ema_steps": ema.steps}
         state |= {"scaler": scaler.state_dict()} if scaler else {}
         for log in (run.metrics, run.probes):
             log.sync()  # a checkpoint must never be ahead of its rows
@@ -141,57 +140,54 @@ class Start:
 
     def loop_state(self) -> State:
         """What `RunCallback` saved of its own. Under `from_run` it starts afresh."""
-        keys = ("callbacks", "stop_requested", "unreadable") if self.is_resume else ()
+        keys = ("callbacks", "logged", "stop_requested", "unreadable") if self.is_resume else ()
         return {key: self.state[key] for key in keys}
 
     def restore(self, module: ViTClassifier, scaler: torch.GradScaler | None, ranks: Ranks) -> None:
-        """Load the optimiser, the averaged weights and the scaler. The model has its weights already.
+        """Load the average and the scaler, and hand the module what was frozen and its optimiser's state.
 
         What the checkpoint lacks, or what does not fit the settings under `from_run`, starts afresh.
         """
-        state, self.state = self.state, {}
+        state, self.state, own = self.state, {}, module.model.state_dict()
+        stored = state.get("state_dict", {})
+        resized = {key for key in stored.keys() & own.keys() if stored[key].shape != own[key].shape}
         if module.ema is not None:
-            module.ema.module.load_state_dict(module.model.state_dict() | state.get("state_dict_ema", {}))
+            average = {
+                key: each for key, each in state.get("state_dict_ema", {}).items() if key not in resized
+            }
+            module.ema.module.load_state_dict(own | average)
+            module.ema.steps = state["ema_steps"] if average else 0
         if scaler is not None and "scaler" in state:
             scaler.load_state_dict(state["scaler"])
-        if state and not self._restore_optimizer(module, state):
+        if not state:
+            return
+        now = self.settings.plain()
+        before = self.parent or now
+        freezes_alike = before["model"]["freeze"] == now["model"]["freeze"]
+        if freezes_alike and (self.is_resume or before["callbacks"].keys() & now["callbacks"].keys()):
+            module.resumed["switches"] = state["switches"]
+        if freezes_alike and (groups := _kept_groups(module, state, before["optim"], now["optim"], resized)):
+            module.resumed |= {"groups": groups, "optimizer": state["optimizer"]}
+        else:
             ranks.warn("The optimiser differs from the one that was saved, so it starts with no momentum.")
 
-    def _restore_optimizer(self, module: ViTClassifier, state: State) -> bool:
-        """Load its state, with the new settings and room for fresh parameters. False if that cannot fit."""
-        now = self.settings.optim.plain()
-        before = now if self.parent is None else self.parent["optim"]
-        changed = {key for key in {*before, *now} - _NOT_IN_THE_OPTIMISER if before.get(key) != now.get(key)}
-        fresh = {
-            weight for name, weight in module.model.named_parameters() if name not in state["state_dict"]
-        }
-        saved, optimizer = state["optimizer"]["param_groups"], module.optimizer
 
-        def fits(optimizer: Optimizer) -> bool:
-            sizes = [sum(weight not in fresh for weight in own["params"]) for own in optimizer.param_groups]
-            return sizes == [len(group["params"]) for group in saved]
-
-        if not fits(optimizer) and "undecayed" in saved[0]:
-            optimizer = build_optimizer(_sparing(module.model, saved[0]["undecayed"]), self.settings.optim)
-        trains_others = (
-            self.parent is not None and self.parent["model"]["freeze"] != self.settings.model.freeze
-        )
-        if changed - _CAN_CHANGE_MIDWAY or trains_others or not fits(optimizer):
-            return False
-        module.optimizer, unused_ids = optimizer, itertools.count(-1, -1)
-        for old, new in zip(saved, optimizer.param_groups, strict=True):
-            ids = iter(old["params"])
-            old["params"] = [next(unused_ids if weight in fresh else ids) for weight in new["params"]]
-            old |= {key: new[key] for key in changed & new.keys()}  # a state brings its settings back too
-        module.optimizer.load_state_dict(state["optimizer"])
-        return True
-
-
-def _sparing(model: nn.Module, names: list[str]) -> nn.Module:
-    """A view of the model in which these parameters too take no weight decay."""
-    view, spared = copy.copy(model), {*getattr(model, "no_weight_decay", set)(), *names}
-    vars(view)["no_weight_decay"] = lambda: spared
-    return view
+def _kept_groups(module: ViTClassifier, state: State, before: State, now: State, resized: set[str]) -> Any:
+    """The state's groups, with its optimiser changed to the settings of `now`. None if it cannot be."""
+    changed = {key for key in {*before, *now} - _NOT_IN_THE_OPTIMISER if before.get(key) != now.get(key)}
+    if changed - _CAN_CHANGE_MIDWAY or ("weight_decay" in changed and not before["weight_decay"]):
+        return None
+    saved, groups = state["optimizer"], state["groups"]
+    groups = groups or groups_of_format_1(
+        module.model, OptimSettings.parse(before), saved, state["state_dict"]
+    )
+    if groups is None or not changed <= now.keys():
+        return None
+    for group, names in zip(saved["param_groups"], groups["names"], strict=True):
+        group |= {key: now[key] for key in changed if group.get(key)}  # what took no weight decay takes none
+        for number in (n for n, name in zip(group["params"], names, strict=True) if name in resized):
+            saved["state"].pop(number, None)
+    return groups
 
 
 def find_start(settings: Settings, run: RunDirectory, ranks: Ranks) -> Start:

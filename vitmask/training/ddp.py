@@ -5,9 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch.nn.parallel import DistributedDataParallel
 
 from vitmask.distributed.ranks import Ranks
+from vitmask.training._compat import remove_hooks
 
 
 class AlreadyLaunched(LightningEnvironment):
@@ -38,15 +40,24 @@ class RepeatableDDP(DDPStrategy):
     """DDP whose sum over CPU ranks is the same before and after a resume. It sends constant buffers once."""
 
     def __init__(self, *, buffers_change: bool, **options: Any) -> None:
-        super().__init__(**options)
-        self.buffers_change = buffers_change
+        super().__init__()
+        self.buffers_change, self.options = buffers_change, options
 
     def configure_ddp(self) -> None:
-        super().configure_ddp()
-        wrapped: Any = self.model
+        # Lightning builds it on a side stream, for CUDA graphs. Each backward pass would then wait for it.
+        devices = self.determine_ddp_device_ids()
+        self.model = wrapped = DistributedDataParallel(self.model, device_ids=devices, **self.options)
         wrapped.broadcast_buffers = self.buffers_change  # only now, so that they have been sent once
         if self.root_device.type == "cpu" and self.world_size > 2:
             wrapped.register_comm_hook(None, _mean_in_rank_order)
+
+
+def wrap_again(strategy: Strategy) -> None:
+    """Build any DDP anew. It averages only the parameters that trained when it was built."""
+    if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
+        remove_hooks(strategy.model)
+        strategy.model = strategy.model.module
+        strategy.configure_ddp()
 
 
 def _mean_in_rank_order(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -32,7 +32,7 @@ from vitmask.recording.diagnosis import non_finite_error
 from vitmask.recording.recorder import Recorder
 from vitmask.recording.replay import Replay
 from vitmask.runs.logs import Row
-from vitmask.training._compat import EpochLoop, FitLoop
+from vitmask.training._compat import EpochLoop, FitLoop, epoch_sums, restore_epoch_sums
 from vitmask.training.checkpoints import Checkpoints, State, callback_state, restore_callbacks
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.loggers import RunLogger
@@ -59,7 +59,7 @@ class RunCallback(Checkpoint):
     gradients: GradientMonitor
     unreadable: UnreadableMonitor
     probe_images: int
-    resumed: State  # the checkpoint's "callbacks" and "stop_requested"
+    resumed: State  # the checkpoint's "callbacks", "logged" and "stop_requested"
     update_bar: Callable[[int, str], None] = lambda step, note: None
     stop_requested: bool = False
     probed_step: int | None = None
@@ -103,6 +103,12 @@ class RunCallback(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stop_requested = self.resumed.get("stop_requested", False)
+        if by_rank := self.resumed.get("logged"):
+            self.latest, metrics, sums = by_rank[self.ranks.rank % len(by_rank)]
+            trainer.callback_metrics.update(
+                {name: value.to(pl_module.device) for name, value in metrics.items()}
+            )
+            restore_epoch_sums(trainer, sums)
         self._agree_on_stopping()
         if trainer.global_step:  # under from_run, so that this run can resume without its parent
             self._save()
@@ -203,10 +209,13 @@ class RunCallback(Checkpoint):
         if self.checkpoints is None or step == self.checkpoints.saved_step:
             return
         callbacks = callback_state(self.trainer)  # on every rank, since a callback may gather its state
+        metrics = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
+        logged = self.ranks.gather((self.latest, metrics, epoch_sums(self.trainer)))
         with self.ranks.watchdog.saving():
             self.checkpoints.save(
                 self.module,
                 callbacks=callbacks,
+                logged=logged,
                 stop_requested=self.stop_requested,
                 unreadable=self.unreadable.known,
             )

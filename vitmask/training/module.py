@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from lightning import LightningModule
-from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,10 +17,14 @@ from vitmask.attention.swap import extra_loss, extra_losses, set_progress
 from vitmask.data.batches import FILLER, Images, Labels, MixedLabels, Patches, derive_seed
 from vitmask.errors import ConfigError
 from vitmask.models.native import native_input
+from vitmask.models.structure import Usage
 from vitmask.recording.replay import Replay
 from vitmask.settings import OptimSettings
 from vitmask.terminal import some_of, warn
 from vitmask.training._compat import norms_of, skip_fused_steps
+from vitmask.training.ddp import wrap_again
+from vitmask.training.ema import WeightAverage
+from vitmask.training.groups import ParameterGroups, Switches, groups_of_format_1, read_switches, set_switches
 from vitmask.training.optimizer import WarmupCosine, build_optimizer, needs_second_derivative
 
 
@@ -61,21 +65,18 @@ class ViTClassifier(LightningModule):
         super().__init__()
         self.model, self.optim = model, OptimSettings.parse(optim)
         self.label_smoothing, self.seed, self.mask_queries = label_smoothing, seed, mask_queries
-        decay = self.optim.ema_decay
-        # Going by the state dict, as it does for buffers, timm would average a shared weight once per key.
-        has_shared = len(dict(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
-        self.ema = (
-            ModelEmaV3(model, decay, exclude_buffers=has_shared).requires_grad_(False) if decay else None
-        )
+        self.ema = WeightAverage(model, self.optim.ema_decay) if self.optim.ema_decay else None
         self.compiler = "inductor" if compile is True else compile or None  # torch.compile's backend
         self.compiled_forward = _compiled(model, self.compiler)
-        self.optimizer: Any = None  # built when training starts, unless it is set before
+        self.usage: Usage | None = None  # of a trial pass, which shows the model's kernels and their order
+        self.resumed: dict[str, Any] = {}  # a checkpoint's "switches", "groups" and "optimizer", for `fit`
         self.scores: dict[str, float] = {}  # of the last validation
         # Set by a loop that reads `step_result` itself, some steps late. After a NaN the weights wait for it.
         self.is_read_later = False
         self.progress: tuple[int, Any] | None = None  # the steps done and their total, as the backends know
         self._losses: list[dict[str, Tensor]] = []  # of each accumulated pass, by the name that is logged
         self._sums: dict[str, Tensor] = {}
+        self._is_fitting = False
         self._nan_so_far: Tensor | float = 0.0
 
     def forward(self, images: Images, network: Callable[[Any], Any] | None = None) -> Tensor:
@@ -86,13 +87,36 @@ class ViTClassifier(LightningModule):
         else:
             inputs = images.to(self.dtype)
         output = (self.model if network is None else network)(inputs)
-        return getattr(output, "logits", output).float()  # Hugging Face's models wrap them
+        logits = getattr(output, "logits", output)  # Hugging Face's models wrap them
+        if not isinstance(logits, Tensor):
+            raise ConfigError(
+                f"The model returns a {type(logits).__name__}. Make its forward return the logits alone, as "
+                "one tensor of shape (images, classes)."
+            )
+        return logits.float()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.groups.optimizer
+
+    def setup(self, stage: str) -> None:
+        self._is_fitting = stage == "fit"
 
     def configure_optimizers(self) -> Optimizer:
         # Lightning refuses to clip for a fused optimiser in mixed precision.
         may_fuse = not self.trainer.gradient_clip_val
-        self.optimizer = self.optimizer or build_optimizer(self.model, self.optim, may_fuse=may_fuse)
+        build = partial(build_optimizer, self.model, self.optim, self.usage, may_fuse=may_fuse)
+        self.groups = ParameterGroups(self.model, build, self.optim.lr)
+        self._model_parameters = list(self.model.parameters())  # frozen ones too: a callback may thaw them
+        self._trainable = [parameter.requires_grad for parameter in self._model_parameters]
+        self._first_switches = read_switches(self.model)
         return self.optimizer
+
+    def on_fit_start(self) -> None:
+        resumed, self.resumed = self.resumed, {}  # only now, since callbacks freeze and regroup until here
+        set_switches(self.model, resumed.get("switches") or {})
+        if resumed.get("groups"):
+            self.groups.load_state_dict(resumed["groups"], resumed["optimizer"])
 
     def on_train_start(self) -> None:
         optim = self.optim
@@ -108,12 +132,17 @@ class ViTClassifier(LightningModule):
                 f"only {100 * steps / warmup:.2g}% of optim.lr. Lower optim.warmup_steps."
             )
         self._rate = WarmupCosine(optim.lr, optim.min_lr, warmup, steps)
-        self._model_parameters = list(self.model.parameters())  # frozen ones too: a callback may thaw them
         self._has_context = bool(passes_of(self.model))  # spares most steps a walk through the modules
-        self._set_rate(self.global_step)
+        self.groups.set_rate(self._rate.after(self.global_step))
         self.set_progress(self.global_step, steps)
 
     # One optimiser step, in the order in which Lightning calls its parts.
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.groups.take_in_thawed()
+        if (trainable := [each.requires_grad for each in self._model_parameters]) != self._trainable:
+            self._trainable = trainable
+            wrap_again(self.trainer.strategy)
 
     def training_step(self, batch: tuple[Images, Labels], batch_idx: int) -> Tensor:
         images, labels = batch
@@ -141,7 +170,7 @@ class ViTClassifier(LightningModule):
         losses, self._losses = _mean_by_name(self._losses), []
         zero, one = torch.zeros_like(losses["train/loss"]), torch.ones_like(losses["train/loss"])
         norms = norms_of([zero if parameter.grad is None else parameter.grad for parameter in parameters])
-        norm, lr = torch.linalg.vector_norm(norms), self._rate.after(self.global_step)
+        norm, lr = torch.linalg.vector_norm(norms), max(group["lr"] for group in optimizer.param_groups)
         if self.optim.clip_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.clip_norm, norm)
 
@@ -162,7 +191,7 @@ class ViTClassifier(LightningModule):
         super().optimizer_step(*args, **kwargs)  # the last part's forward and backward pass run inside it
         if self.ema is not None:
             self.ema.update(self.model)
-        self._set_rate(next_step)
+        self.groups.set_rate(self._rate.after(next_step))
         if self._has_context:
             self.set_progress(next_step, self._rate.steps)
 
@@ -186,13 +215,28 @@ class ViTClassifier(LightningModule):
     # A stock Trainer's checkpoints, which `validate` and `test` may load with no training.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["progress"] = self.progress
+        checkpoint |= {"progress": self.progress, "ema_steps": self.ema.steps if self.ema else 0}
+        if "optimizer_states" in checkpoint and hasattr(self, "groups"):
+            # Lightning may save at the end of a validation, while all is in eval mode.
+            switches = {key: value for key, value in self.switched().items() if key[1] != "training"}
+            checkpoint |= {"groups": self.groups.state_dict(), "switches": switches}
+            checkpoint["optimizer_states"] = [self.optimizer.state_dict()]  # in those groups
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint.get("progress"):
             self.set_progress(*checkpoint["progress"])
+        if self.ema is not None:
+            self.ema.steps = checkpoint.get("ema_steps", math.inf)
+        if self._is_fitting and checkpoint.get("optimizer_states"):
+            saved, names = checkpoint["optimizer_states"][0], self.model.state_dict()
+            groups = checkpoint.get("groups") or groups_of_format_1(self.model, self.optim, saved, names)
+            self.resumed = {"groups": groups, "optimizer": saved, "switches": checkpoint.get("switches")}
 
     # For passes outside the loop.
+
+    def switched(self) -> Switches:
+        """What callbacks have frozen, thawed or put in another mode since their `setup`."""
+        return dict(sorted(read_switches(self.model).items() - self._first_switches.items()))
 
     def set_progress(self, step: int, total: Any) -> None:
         """Tell the backends of the model and of its average. With an infinite `total`, progress stays 0."""
@@ -234,10 +278,6 @@ class ViTClassifier(LightningModule):
             skip_fused_steps(self.optimizer, self._nan_so_far.isnan())
         elif self._nan_so_far.isnan():
             self.optimizer.zero_grad()
-
-    def _set_rate(self, step: int) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._rate.after(step) * group.get("lr_scale", 1.0)
 
     def _reseed(self, *keys: object) -> None:
         if self.seed is None:

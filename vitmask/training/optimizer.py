@@ -1,8 +1,10 @@
 """Any of timm's optimisers, its learning rate, and the parameters that it leaves frozen or undecayed."""
 
+import copy
 import difflib
 import inspect
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,7 +13,9 @@ import timm.optim
 from torch import nn
 from torch.optim import Optimizer
 
+from vitmask.attention.sites import is_in_backend
 from vitmask.errors import ConfigError
+from vitmask.models.structure import Usage, layer_numbers, undecayed
 from vitmask.settings import OptimSettings
 from vitmask.settings.keys import unknown_key
 from vitmask.terminal import some_of
@@ -53,9 +57,36 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
             f"model.freeze leaves no parameter to train. Leave out one of {parts}, or score the weights as "
             "they are with `vitmask eval`."
         )
+    for norm in (module for module in model.modules() if getattr(module, "track_running_stats", False)):
+        if (own := list(norm.parameters())) and not any(parameter.requires_grad for parameter in own):
+            norm.eval()  # or its statistics would still move
 
 
-def build_optimizer(model: nn.Module, settings: OptimSettings, *, may_fuse: bool = True) -> Optimizer:
+def build_optimizer(
+    model: nn.Module, settings: OptimSettings, usage: Usage | None = None, *, may_fuse: bool = True
+) -> Optimizer:
+    """An optimiser that decays only kernels. Layers are those of `group_matcher`, or else the blocks."""
+    spared = [name for name in undecayed(model, usage) if not is_in_backend(name)]  # a backend says itself
+    needs_layers = settings.layer_decay is not None and not hasattr(model, "group_matcher")
+    layers = layer_numbers(model, usage) if needs_layers else None
+    if needs_layers and layers is None:
+        raise ConfigError(
+            f"optim.layer_decay finds no blocks in {type(model).__name__}. Keep them in an nn.ModuleList or "
+            "nn.Sequential, define group_matcher() as timm's models do, or leave the key out."
+        )
+    return timm_optimizer(with_rules(model, spared, layers), settings, may_fuse=may_fuse)
+
+
+def with_rules(model: nn.Module, spared: Iterable[str], layers: dict[str, int] | None = None) -> nn.Module:
+    """A view of the model that tells timm of more parameters to spare, and of each one's layer."""
+    view, names = copy.copy(model), {*getattr(model, "no_weight_decay", set)(), *spared}
+    vars(view)["no_weight_decay"] = lambda: names
+    if layers is not None:
+        vars(view)["group_matcher"] = lambda coarse: layers.__getitem__
+    return view
+
+
+def timm_optimizer(model: nn.Module, settings: OptimSettings, *, may_fuse: bool = True) -> Optimizer:
     name, known = settings.name.lower(), [str(name) for name in timm.optim.list_optimizers()]
     if _base_name(settings) not in known:
         close = " or ".join(difflib.get_close_matches(name, known, cutoff=0))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,9 +22,10 @@ from vitmask.data.factory import open_dataset
 from vitmask.data.torch_datasets import seeded
 from vitmask.data.transforms import Patching, Transform, choose_preprocessing
 from vitmask.distributed.ranks import Ranks
-from vitmask.errors import AttentionError, ConfigError, VitmaskError
-from vitmask.models.build import build_model, stated_input
+from vitmask.errors import AttentionError, ConfigError, VitmaskError, WeightsError
+from vitmask.models.build import build_model, stated_input, whole_patches_only
 from vitmask.models.loading import Head, attention_heads, choose_design, choose_head, load_weights
+from vitmask.models.structure import Usage
 from vitmask.models.weights import Weights
 from vitmask.numerics.gradients import gradient_report
 from vitmask.numerics.precision import autocast_to
@@ -35,7 +36,7 @@ from vitmask.redaction import without_secrets
 from vitmask.runs.directory import Record
 from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
-from vitmask.terminal import some_of, warn
+from vitmask.terminal import some_of
 from vitmask.training.datamodule import ImageDataModule
 from vitmask.training.job import Job
 from vitmask.training.module import ViTClassifier
@@ -43,6 +44,7 @@ from vitmask.training.optimizer import freeze
 from vitmask.training.schedule import validation_images
 
 _SAMPLE_HINT = ". For ImageNet, add data=imagenet data.root=PATH"
+_SIZE_ERRORS = (RuntimeError, AssertionError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Setup:
     design: dict[str, Any]
     attention: dict[str, Any]  # its settings
     sites: list[str] | None  # those that have the backend, while the others have sdpa; None under `stock`
+    has_own_size: bool  # the images have the size that the weights, or timm's model, were made for
 
     def record(self) -> Record:
         """The model and the preprocessing, for run.json."""
@@ -88,6 +91,7 @@ class DryRun:
     tokens: int
     flops: int | None  # of one image's forward pass
     unused: list[str]  # parameters that got no gradient
+    strays: int  # parameters that got one, and that the model does not hold
     buffers_change: bool  # as BatchNorm's do
 
     @property
@@ -147,6 +151,11 @@ def set_up(
     settings = job.settings
     hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
     ranks.say(f"Data: {dataset.summary()}{hint}")
+    if weights and weights.lacks and not (settings.data.mean and settings.data.std):
+        unknown = f"Found no {weights.lacks} for {weights.source}, so its preprocessing is unknown."
+        if job.kind != "train":
+            raise WeightsError(f"{unknown} Set data.mean and data.std, or download that file too.")
+        ranks.warn(f"{unknown} It is tuned on a default. To choose another, set data.mean and data.std.")
     design = choose_design(settings.model, weights, settings.data.image_size)
     trains, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
     head = choose_head(settings.model, dataset.classes, weights, training=trains, indexed_heads=indexed)
@@ -185,9 +194,15 @@ def set_up(
     accumulate = settings.trainer.accumulate_grad_batches
     data.place(ranks.device, ranks.rank, ranks.world, ranks.hardware.per_node, accumulate)
 
-    setup = Setup(
-        module, data, head, design, settings.attention.plain(), None if attention.is_stock else sites
-    )
+    if weights and weights.design:
+        sizes = weights.preprocessing.get("size"), weights.built_for
+        has_own_size = not any(sizes) or tuple(transform.preprocessing.size) in map(
+            tuple, filter(None, sizes)
+        )
+    else:
+        has_own_size = not {"_target_", "img_size", "patch_size"} & design.keys()
+    swapped = None if attention.is_stock else sites
+    setup = Setup(module, data, head, design, settings.attention.plain(), swapped, has_own_size)
     ranks.say(
         "; ".join([f"Model: {blueprint.title}, {setup.record()['parameters'] / 1e6:.3g}M parameters", *notes])
     )
@@ -223,16 +238,17 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     with torch.enable_grad(), observing(module.model, observe):
         failure = f"The model fails on images of {setup.data.transform.shape}"
-        remedy = "If it takes another size, set data.image_size."
-        with _explained(failure, remedy), autocast_to(module.device, dtype):
+        with (
+            _explained(failure, "If it takes another size, set data.image_size.", _SIZE_ERRORS),
+            nullcontext() if setup.has_own_size else whole_patches_only(module.model),
+            autocast_to(module.device, dtype),
+            Usage() as module.usage,
+        ):
             logits = module(images)
+        strays = 0
         if module.training:
             loss = logits.sum() + extra_loss(module.model)
-            if strays := parameters_behind(loss) - set(module.model.parameters()):
-                warn(
-                    f"The attention uses {len(strays)} parameter(s) that the model does not hold, so they "
-                    "are neither trained nor saved. Make it an nn.Module class that creates them in __init__."
-                )
+            strays = len(parameters_behind(loss) - set(module.model.parameters()))
             with _explained("The backward pass fails", "`vitmask check` tries the attention on its own."):
                 loss.backward()
     unused = gradient_report(module.model).missing
@@ -258,14 +274,17 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
             "The model ran without reaching any attention site. Train it as it is with attention=stock."
         )
     unreached = unreached_sites(module.model, kernels)
-    return DryRun(kernels, sites, is_stock, unreached, max(lengths, default=1), flops, unused, buffers_change)
+    return DryRun(
+        kernels, sites, is_stock, unreached, max(lengths, default=1), flops, unused, strays, buffers_change
+    )
 
 
 @contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
+def _explained(what: str, remedy: str, helps_with: Any = Exception) -> Iterator[None]:
     try:
         yield
     except (VitmaskError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise ConfigError(f"{what}{place_of(error)}: {type(error).__name__}: {error}\n{remedy}") from error
+        advice = f"\n{remedy}" if isinstance(error, helps_with) else ""
+        raise ConfigError(f"{what}{place_of(error)}: {type(error).__name__}: {error}{advice}") from error

@@ -79,7 +79,7 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         )
         start.require_fit(schedule.steps, has_new_head=setup.head.is_new)
         module, data = setup.module, setup.data
-        module.optimizer, module.is_read_later = build_optimizer(module.model, settings.optim), True
+        module.is_read_later = True
         module.set_progress(start.step, schedule.steps)
         data.epoch_steps = schedule.epoch_steps
         first_batch = data.on_device(data.training.first_images(start.step, 2))
@@ -130,6 +130,14 @@ def _build_loop(
 ) -> tuple[Trainer, RunCallback]:
     """The Trainer at the run's first step, and the callback that does the run's own work."""
     settings, module, data, folder = job.settings, setup.module, setup.data, recorder.files.path
+    build_optimizer(
+        module.model, settings.optim, module.usage
+    )  # for its refusals; Lightning asks for another
+    if dry.strays and not start.is_resume:
+        raise ConfigError(
+            f"The attention uses {dry.strays} parameter(s) that the model does not hold, so they would be "
+            "neither trained nor saved. Make it an nn.Module class that creates them in __init__."
+        )
     if needs_second_derivative(settings.optim) and not dry.has_second_derivative:
         raise ConfigError(
             f"{settings.optim.name} needs second derivatives, which fused kernels and masked_safe lack. Use "
