@@ -1,182 +1,182 @@
-"""Sorting runs into arms, and arms into groups.
+"""Sorting runs into arms, and arms into groups that each have a baseline.
 
-An arm is the runs of one backend that differ only by seed. A group is the arms that differ only in attention.
-Each is compared with the group's baseline, in pairs of runs that share a seed.
+An arm is the runs that differ only by seed. All arms are one group, unless a number such as the learning rate
+is swept beside something else. Then each of its values has a group.
 """
 
-import hashlib
-import json
-import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import Any, TypeVar
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from vitmask.comparison.runs import Omission, Run, Tuning
+from vitmask.comparison.labels import Identity, as_override, identify, is_number, runs_by
+from vitmask.comparison.runs import Omission, Run
 from vitmask.errors import RunError
-from vitmask.settings.attention import title_options
-from vitmask.settings.keys import differing_keys, flatten
-from vitmask.targets import short_name
-from vitmask.terminal import some_of
+from vitmask.runs.commands import key_of
+from vitmask.settings.keys import differing_keys
 
 Pair = tuple[Run, Run]  # an arm's run, and the baseline's with the same seed
-_Key = TypeVar("_Key", bound=Hashable)
 
 _USUAL_BASELINES = ("stock", "sdpa", "baseline", "masked_safe", "reference")
+_SOURCES = ("data.root", "from_run")  # no part of a recipe, but they decide what is learned
+_ONLY_FOR_SCORING = ("data.sample_val_images", "data.val_split", "trainer.limit_val_batches")
+
+
+class Change(NamedTuple):
+    """An arm's value of a config key, and the baseline's."""
+
+    ours: Any
+    theirs: Any
 
 
 @dataclass(frozen=True)
 class Group:
-    """Arms that differ only in attention."""
+    """Arms that are compared with one baseline, in pairs of runs that share a seed."""
 
     title: str  # the settings that set it apart; empty if it is the only group
-    arms: dict[str, list[Run]]  # by backend, the baseline first; one run for each seed
-    baseline: str | None  # None if every backend crashed
+    arms: dict[str, list[Run]]  # by label, the baseline first; one run for each seed
+    baseline: str | None  # None if every arm crashed
+    identities: dict[str, Identity]
 
-    def finished(self, backend: str | None) -> dict[int, Run]:
+    def finished(self, arm: str | None) -> dict[int, Run]:
         """An arm's finished runs, by seed."""
-        return {run.seed: run for run in self.arms.get(backend or "", []) if run.finished}
+        return {run.seed: run for run in self.arms.get(arm or "", []) if run.finished}
 
-    def pairs(self, backend: str) -> list[Pair]:
+    def pairs(self, arm: str) -> list[Pair]:
         """An arm's run and the baseline's, for each seed that both finished."""
-        theirs = {} if backend == self.baseline else self.finished(self.baseline)
-        return [(run, theirs[seed]) for seed, run in self.finished(backend).items() if seed in theirs]
+        theirs = {} if arm == self.baseline else self.finished(self.baseline)
+        return [(run, theirs[seed]) for seed, run in self.finished(arm).items() if seed in theirs]
+
+    def changes(self, arm: str) -> dict[str, Change]:
+        """The keys besides attention in which an arm differs from the baseline."""
+        ours, theirs = (self._settings(each) for each in (arm, self.baseline or arm))
+        return {key: Change(ours.get(key), theirs.get(key)) for key in differing_keys(ours, theirs)}
+
+    def is_meant_to_differ(self, arm: str) -> bool:
+        """Whether a change alters what it learns. Compiling it, say, should not."""
+        runs = [self.arms[each][0] for each in (arm, self.baseline or arm)]
+        recipe = {key for run in runs for key in run.setting()} | {
+            run.tuning.key for run in runs if run.tuning
+        }
+        return any(key in (*recipe, *_SOURCES) and key not in _ONLY_FOR_SCORING for key in self.changes(arm))
+
+    def _settings(self, arm: str) -> dict[str, Any]:
+        tuning = self.arms[arm][0].tuning
+        return self.identities[arm].settings | ({tuning.key: tuning.value} if tuning else {})
 
 
 def group_runs(
     runs: list[Run], unstarted: list[Run], asked: str | None
-) -> tuple[str | None, list[Group], list[Omission]]:
-    """The baseline's name, the groups, and the runs that are in no pair. `asked` is from `--baseline`."""
-    names = _backend_names(runs)
-    has_several = len(set(names.values())) > 1
-    baseline = _choose_baseline(_by([*runs, *unstarted], lambda run: names.get(run, run.title)), asked)
-    titles = _group_titles(runs, unstarted, names)
-    omissions = [run.omission() for run in (*runs, *unstarted) if not run.finished]
+) -> tuple[list[Group], list[Omission]]:
+    """The groups, and the runs that are in no pair. `asked` is from `--baseline`."""
+    kinds = runs_by(runs, lambda run: run.record["kind"])
+    identities: dict[Run, Identity] = {}
+    for kind, own in kinds.items():  # a watched loop has none of the trainer's keys
+        identities |= identify(own, [run for run in unstarted if run.record["kind"] == kind])
+    wanted = _asked_for(identities, asked) if asked else set()
 
-    by_title: dict[str, dict[str, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
-    # Where a seed ran twice, the latest finished run counts.
-    for run in sorted(runs, key=lambda run: (run.seed, run.finished, run.record["created"])):
-        by_seed = by_title[titles[run]][names[run]]
-        if (earlier := by_seed.get(run.seed)) and earlier.finished:
-            reason = f"{run.path} has the same backend and seed."
-            omissions.append(Omission(earlier.path, "duplicate", reason))
-        by_seed[run.seed] = run
-    if has_several and all(len(backends) == 1 for backends in by_title.values()):
-        lines = [f"  {', '.join(backends)}: {title}" for title, backends in sorted(by_title.items())]
-        advice = "Train them with the same settings, or let each have its best value with --best-of KEY."
-        raise RunError("\n".join(["These runs differ in more than attention and seed:", *lines, advice]))
-    for run in unstarted:  # it gets a row where its backend would otherwise be missing
-        if titles[run] in by_title:
-            by_title[titles[run]].setdefault(run.title, {0: run})
-
-    groups = []
-    for title, backends in sorted(by_title.items()):
-        arms = {name: list(by_seed.values()) for name, by_seed in sorted(backends.items())}
-        own = _choose_baseline(arms, None) if baseline in arms and _has_crashed(arms[baseline]) else baseline
-        groups.append(Group(title, dict(sorted(arms.items(), key=lambda item: item[0] != own)), own))
-        omissions += _unpaired(groups[-1]) if has_several else []
-    return baseline, groups, omissions
+    groups, omissions = [], [run.omission() for run in (*runs, *unstarted) if not run.finished]
+    for kind in sorted(kinds):
+        of_kind = {run: identity for run, identity in identities.items() if run.record["kind"] == kind}
+        candidates = [run for run in of_kind if run in wanted] or list(of_kind)
+        arms = runs_by(candidates, lambda run: identities[run].label())
+        first = identities[arms[_choose_baseline(arms) or min(arms)][0]]
+        shared = [
+            key for key in _shared_keys(of_kind, first) if key not in map(key_of, (asked or "").split())
+        ]
+        for values, own in _split(of_kind, shared):
+            title = ", ".join([f"kind={kind}"] * (len(kinds) > 1) + list(map(as_override, shared, values)))
+            group, duplicates = _group(title, {run: identities[run] for run in own}, shared, first)
+            groups.append(group)
+            omissions += duplicates + (_unpaired(group) if len(group.arms) > 1 and kind != "eval" else [])
+    return groups, omissions
 
 
-def keep_best(runs: list[Run], key: str) -> tuple[list[Run], list[str]]:
-    """For `--best-of`: each backend's runs at its own best value of `key`, and notes on the choice.
+def _asked_for(identities: dict[Run, Identity], asked: str) -> set[Run]:
+    """The runs of the arms that `--baseline` names."""
+    arms = runs_by(identities, lambda run: identities[run].label())
+    named = [asked] if asked in arms else [arm for arm in arms if identities[arms[arm][0]].answers_to(asked)]
+    usable = [arm for arm, runs in arms.items() if not _has_crashed(runs)]
+    if not set(named) & set(usable):
+        why = f"{asked} crashed, so nothing can be compared with it" if named else f"No arm is called {asked}"
+        raise RunError(f"{why}. Give --baseline one of: {', '.join(usable)}.")
+    return {run for arm in named for run in arms[arm]}
 
-    The best of several noisy scores is too high. So the first third of the seeds choose the value, and only
-    the others are returned. Their configs lack `key`, so that they fall into one group.
+
+def _shared_keys(identities: dict[Run, Identity], baseline: Identity) -> list[str]:
+    """The keys at each of whose values there is a baseline, and something else to compare with it.
+
+    They are numbers, or else go with the seed, so that no pair could have two values of them.
     """
-    configs = {run.path: flatten(run.config) for run in runs}
-    varied = [name for name in differing_keys(*configs.values()) if name not in ("seed", "attention.name")]
-    if key not in varied:
-        others = f"They differ in {some_of(varied)}." if varied else f"Sweep it first: -m {key}=A,B,C"
-        raise RunError(
-            f"--best-of {key} has nothing to choose from, since no two runs differ in it. {others}"
-        )
-    values = {path: config.get(key) for path, config in configs.items()}
-    runs = [
-        replace(run, record=run.record | {"config": _without(run.config, key)}, tuning=Tuning(key, value))
-        for run, value in zip(runs, values.values(), strict=True)
+
+    def values(key: str, runs: list[Run]) -> set[str]:
+        return {as_override(key, identities[run].typed[key]) for run in runs}
+
+    started = [run for run in identities if run.started]
+    by_seed = runs_by(started, lambda run: run.seed).values()
+    keys = [
+        key
+        for key in baseline.typed
+        if all(is_number(value := identities[run].typed[key]) or value is None for run in started)
+        or all(len(values(key, runs)) == 1 for runs in by_seed)
     ]
-
-    choosing: set[int] = set()
-    chosen, notes = [], []
-    for family in _by(runs, lambda run: repr((run.title, sorted(run.setting().items())))).values():
-        tries = list(_by(family, lambda run: repr(values[run.path])).values())
-        seeds = sorted({run.seed for run in family})
-        first = seeds[: math.ceil(len(seeds) / 3)] if len(tries) > 1 else []
-        chosen += (best := max(tries, key=lambda tried: _score(tried, first)))
-        choosing.update(first)
-        value, title = values[best[0].path], best[0].title
-        if edge := _edge(value, [values[tried[0].path] for tried in tries]):
-            notes.append(
-                f"The best {key} of {title} is {value}, at the edge of those tried: try {edge} ones."
-            )
-
-    judged = [run for run in chosen if run.seed not in choosing]
-    seeds_text = f"seed{'s' * (len(choosing) > 1)} {some_of(map(str, sorted(choosing)))}"
-    if len({run.title for run in judged}) < len({run.title for run in chosen}):
-        raise RunError(
-            f"--best-of chooses each {key} on {seeds_text}, and a backend has no other seed to be judged on. "
-            "Judging it on the same one would flatter it. Train at least one more seed."
-        )
-    how = f"Each backend's {key} was chosen on {seeds_text}. Only the other seeds are judged."
-    return judged, [how, *notes] if choosing else notes
+    alike = [run for run in started if identities[run].label(keys) == baseline.label(keys)]
+    keys = [key for key in keys if values(key, alike) == values(key, started)]
+    return keys if len({identity.label(keys) for identity in identities.values()}) > 1 else []
 
 
-def _by(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
-    alike = defaultdict(list)
-    for run in runs:
-        alike[key(run)].append(run)
-    return dict(alike)
-
-
-def _backend_names(runs: list[Run]) -> dict[Run, str]:
-    """Each run's title, with a hash where one title covers different code or options."""
-    names: dict[Run, str] = {}
-    for title, alike in _by(runs, lambda run: run.title).items():
-        codes = [run.record["attention"] for run in alike]
-        # A fingerprint that covers a whole file stands for the same code as the finer ones from that file.
-        finer = {c["source"]: c["fingerprint"] for c in codes if c["source"] not in (None, c["fingerprint"])}
-        hashes = {}
-        for run, code in zip(alike, codes, strict=True):
-            attention = run.config["attention"]
-            function = short_name(attention.get("fn") or attention["name"])
-            facts = [function, title_options(attention), finer.get(code["fingerprint"], code["fingerprint"])]
-            hashes[run] = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:6]
-        is_ambiguous = len(set(hashes.values())) > 1
-        names |= {run: f"{title}@{hashes[run]}" if is_ambiguous else title for run in alike}
-    return names
-
-
-def _group_titles(runs: list[Run], unstarted: list[Run], names: dict[Run, str]) -> dict[Run, str]:
-    """Each run's values of the settings in which the runs differ."""
-    # Most callbacks only watch. They count as a setting where nothing else tells two runs apart.
-    twins = _by(runs, lambda run: (names[run], run.seed, repr(sorted(run.setting().items())))).values()
-    callbacks_count = any(differing_keys(*map(Run.callbacks, alike)) for alike in twins)
-    settings = {
-        run: run.setting() | (run.callbacks() if callbacks_count else {}) | {"kind": run.record["kind"]}
-        for run in (*runs, *unstarted)
-    }
-    # A watched loop has none of the trainer's keys, so the kind alone names that difference.
-    kinds = _by(runs, lambda run: run.record["kind"]).values()
-    keys = {key for alike in kinds for key in differing_keys(*(settings[run] for run in alike))}
-    keys |= {"kind"} if len(kinds) > 1 else set()
-    return {run: ", ".join(f"{key}={settings[run].get(key)}" for key in sorted(keys)) for run in settings}
-
-
-def _choose_baseline(arms: dict[str, list[Run]], asked: str | None) -> str | None:
-    def rank(name: str) -> tuple[bool, int, str]:
-        usual = (place for place, start in enumerate(_USUAL_BASELINES) if name.startswith(start))
-        return not any(run.finished for run in arms[name]), next(usual, len(_USUAL_BASELINES)), name
-
-    usable = [name for name, runs in arms.items() if not _has_crashed(runs)]
-    if asked is None or asked in usable:
-        return asked or min(usable, key=rank, default=None)
-    crashed, unknown = (
-        f"{asked} crashed, so nothing can be compared with it",
-        f"No run has the backend {asked}",
+def _split(identities: dict[Run, Identity], keys: list[str]) -> list[tuple[list[Any], list[Run]]]:
+    """The runs at each value of the keys at which one started, from the lowest value up."""
+    split = runs_by(
+        identities, lambda run: tuple(as_override(key, identities[run].typed[key]) for key in keys)
     )
-    raise RunError(f"{crashed if asked in arms else unknown}. Give --baseline one of: {', '.join(usable)}.")
+    found = [
+        ([identities[own[0]].typed[key] for key in keys], own) for own in split.values() if own[0].started
+    ]
+    return sorted(found, key=lambda item: [(each if is_number(each) else 0, str(each)) for each in item[0]])
+
+
+def _group(
+    title: str, identities: dict[Run, Identity], shared: list[str], first: Identity
+) -> tuple[Group, list[Omission]]:
+    """The runs as a group, and those that a later run with the same seed replaces."""
+    arms, duplicates = {}, []
+    for label, runs in sorted(runs_by(identities, lambda run: identities[run].label(shared)).items()):
+        by_seed: dict[int, Run] = {}
+        started = [run for run in runs if run.started]
+        for run in sorted(started, key=lambda run: (run.seed, run.finished, run.record["created"])):
+            if (earlier := by_seed.get(run.seed)) and earlier.finished:
+                duplicates.append(
+                    Omission(earlier.path, "duplicate", f"{run.path} has the same arm and seed.")
+                )
+            by_seed[run.seed] = run
+        arms[label] = list(by_seed.values()) or runs[:1]  # a job that never started still gets a row
+    usual = first.label(shared)
+    baseline = usual if usual in arms and not _has_crashed(arms[usual]) else _choose_baseline(arms)
+    arms = dict(sorted(arms.items(), key=lambda item: item[0] != baseline))
+    return Group(title, arms, baseline, {arm: identities[runs[0]] for arm, runs in arms.items()}), duplicates
+
+
+def _choose_baseline(arms: dict[str, list[Run]]) -> str | None:
+    """The arm with the most usual backend. Among those, the first of its sweep, the plainest, the oldest."""
+
+    def rank(label: str) -> tuple[Any, ...]:
+        runs = arms[label]
+        backend = runs[0].title
+        stem = re.split(r"[+@]", backend)[0]
+        place = next(
+            (n for n, usual in enumerate(_USUAL_BASELINES) if stem.startswith(usual)), len(_USUAL_BASELINES)
+        )
+        return (
+            not any(run.finished for run in runs),
+            (stem not in _USUAL_BASELINES, place, backend not in _USUAL_BASELINES),
+            min(run.record["job"] for run in runs),
+            backend,
+            sum(value is not None for value in runs[0].setting().values()),
+            min(run.record["created"] for run in runs),
+            label,
+        )
+
+    return min((label for label, runs in arms.items() if not _has_crashed(runs)), key=rank, default=None)
 
 
 def _has_crashed(arm: list[Run]) -> bool:
@@ -184,33 +184,13 @@ def _has_crashed(arm: list[Run]) -> bool:
 
 
 def _unpaired(group: Group) -> list[Omission]:
-    paired = {run for backend in group.arms for pair in group.pairs(backend) for run in pair}
+    paired = {run for arm in group.arms for pair in group.pairs(arm) for run in pair}
     where, omissions = f" and {group.title}" if group.title else "", []
-    for backend in group.arms:
-        partner = "other backend" if backend == group.baseline else group.baseline
+    for arm in group.arms:
+        partner = "other arm" if arm == group.baseline else group.baseline
         omissions += [
             Omission(run.path, "unpaired", f"No {partner} finished with seed={seed}{where}.")
-            for seed, run in group.finished(backend).items()
+            for seed, run in group.finished(arm).items()
             if run not in paired
         ]
     return omissions
-
-
-def _score(runs: list[Run], seeds: list[int]) -> tuple[int, float]:
-    """How many of those seeds finished, and their mean top-1. So a value at which a run failed loses."""
-    scores = {run.seed: run.final["val/top1"] for run in runs if run.seed in seeds and run.finished}
-    return len(scores), fmean(scores.values()) if scores else 0.0
-
-
-def _edge(best: Any, values: list[Any]) -> str | None:
-    """The direction in which to search on, if the best value is the highest or lowest number tried."""
-    if len(values) < 2 or not all(type(value) in (int, float) for value in values):
-        return None
-    return "higher" if best == max(values) else "lower" if best == min(values) else None
-
-
-def _without(config: dict[str, Any], key: str) -> dict[str, Any]:
-    section, _, rest = key.partition(".")
-    if key in config or not isinstance(config.get(section), dict):
-        return {name: value for name, value in config.items() if name != key}
-    return config | {section: _without(config[section], rest)}

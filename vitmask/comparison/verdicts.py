@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, median, mode, stdev
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vitmask.comparison.arms import Group, Pair, group_runs, keep_best
+from vitmask.comparison.arms import Change, Group, Pair, group_runs
+from vitmask.comparison.best_of import keep_best
 from vitmask.comparison.evidence import Evidence, judge_numerics
-from vitmask.comparison.outcomes import Criteria, judge_outcomes, look_of
+from vitmask.comparison.looks import look_of
+from vitmask.comparison.outcomes import Criteria, Obstacle, at_chance, judge_outcomes, obstacle_to
 from vitmask.comparison.runs import Omission, Run, load_runs
 from vitmask.comparison.statistics import Difference, Outcome
 from vitmask.errors import RunError
@@ -23,17 +26,21 @@ _CIRCUMSTANCES = ("devices.", "versions.", "config.trainer.compile", "config.tra
 class Verdict:
     """The findings on one arm, and summaries of its runs."""
 
-    backend: str
+    arm: str  # its label
     group: Group
     evidence: Evidence
     baseline: "Verdict | None"  # None for the baseline itself, and in a group that has none
-    top1: Outcome | None = None  # None without a pair
+    top1: Outcome | None = None  # None without a pair that was scored on the same images
     val_loss: Difference | None = None
 
     @property
+    def backend(self) -> str:
+        return self.arm
+
+    @property
     def name(self) -> str:
-        """The backend, with the settings of its group if there are several."""
-        return f"{self.backend} ({self.group.title})" if self.group.title else self.backend
+        """The label, with the settings of its group if there are several."""
+        return f"{self.arm} ({self.group.title})" if self.group.title else self.arm
 
     @property
     def tuned(self) -> str:
@@ -43,28 +50,69 @@ class Verdict:
 
     @property
     def label(self) -> str:
-        return f"{self.backend} {self.tuned}" if self.tuned else self.backend
+        return f"{self.arm} {self.tuned}" if self.tuned else self.arm
 
     @property
     def runs(self) -> list[Run]:
-        return self.group.arms[self.backend]
+        return self.group.arms[self.arm]
 
     @property
     def pairs(self) -> list[Pair]:
-        return self.group.pairs(self.backend)
+        return self.group.pairs(self.arm)
 
     @property
     def seeds(self) -> list[int]:
         """The paired seeds, or without any, the finished ones."""
-        return [run.seed for run, _ in self.pairs] or list(self.group.finished(self.backend))
+        return [run.seed for run, _ in self.pairs] or list(self.group.finished(self.arm))
 
     @property
     def is_baseline(self) -> bool:
-        return self.backend == self.group.baseline
+        return self.arm == self.group.baseline
 
     @property
     def outcome(self) -> str:
         return "baseline" if self.is_baseline else self.top1.verdict if self.top1 else "inconclusive"
+
+    @property
+    def changes(self) -> dict[str, Change]:
+        return self.group.changes(self.arm)
+
+    @property
+    def is_meant_to_differ(self) -> bool:
+        return self.group.is_meant_to_differ(self.arm)
+
+    @property
+    def obstacle(self) -> Obstacle | None:
+        """Why it has no outcome, if more seeds would not give it one."""
+        return None if self.is_baseline else obstacle_to(self.group, self.arm)
+
+    @property
+    def learned_nothing(self) -> bool:
+        """Whether it scores at chance level, as does any baseline that it is compared with."""
+        if self.top1:
+            return self.obstacle == "nothing learned"
+        finished = list(self.group.finished(self.arm).values())
+        return bool(finished) and at_chance(finished)
+
+    @property
+    def largest_class(self) -> float | None:
+        """The top-1 of always naming the largest class, if it is recorded."""
+        share = self.runs[0].record["data"]["largest_class"]
+        return share and 100 * share
+
+    @property
+    def loss_outcome(self) -> Literal["better", "worse"] | None:
+        """What the validation loss tells where top-1 cannot."""
+        loss = self.val_loss
+        if (
+            self.outcome != "inconclusive"
+            or self.obstacle
+            or not loss
+            or loss.low is None
+            or loss.high is None
+        ):
+            return None
+        return "better" if loss.high < 0 else "worse" if loss.low > 0 else None
 
     @property
     def seeds_needed(self) -> int | None:
@@ -79,7 +127,7 @@ class Verdict:
     def error(self) -> str | None:
         """What it crashed with, if none of its runs finished."""
         errors = [run.record["error"] or "" for run in self.runs if run.failed]
-        return errors[0] if errors and not self.group.finished(self.backend) else None
+        return errors[0] if errors and not self.group.finished(self.arm) else None
 
     def scores(self, metric: str) -> list[float]:
         """The final value of a validation metric in each finished run."""
@@ -113,11 +161,18 @@ class Verdict:
         return float(np.nanmax(gaps)) if gaps.size else None
 
 
+class Point(NamedTuple):
+    """An arm, at its value of a swept number."""
+
+    value: float
+    verdict: Verdict
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Every arm's verdict, best first within its group, and the runs that had no part in one."""
 
-    baseline: str | None  # None if every backend crashed
+    baseline: str | None  # None if every arm crashed
     margin: float
     look: int
     groups: list[Group]
@@ -127,6 +182,24 @@ class Comparison:
 
     def within(self, group: Group) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.group is group]
+
+    @property
+    def is_of_evaluations(self) -> bool:
+        return self.started_runs()[0].is_evaluation
+
+    @property
+    def series(self) -> dict[str, dict[str, list[Point]]]:
+        """For each swept number, the lines along which only it changes, by their labels."""
+        found: dict[str, dict[str, list[Point]]] = {}
+        for verdict in sorted(self.verdicts, key=lambda verdict: not verdict.is_baseline):
+            identity = verdict.group.identities[verdict.arm]
+            for key, value in identity.numbers().items() if verdict.scores("val/top1") else ():
+                found.setdefault(key, {}).setdefault(identity.label([key]), []).append(Point(value, verdict))
+        return {
+            key: {label: sorted(line, key=lambda point: point.value) for label, line in lines.items()}
+            for key, lines in found.items()
+            if any(len({point.value for point in line}) > 1 for line in lines.values())
+        }
 
     def started_runs(self) -> list[Run]:
         return [run for verdict in self.verdicts for run in verdict.runs if run.started]
@@ -147,39 +220,54 @@ def compare(
         kept = {run.path for run in judged}
         omissions += [run.omission() for run in started if not run.finished and run.path not in kept]
         started = judged
-    baseline, groups, unused = group_runs(started, unstarted, baseline)
+    groups, unused = group_runs(started, unstarted, baseline)
+    baseline = mode([group.baseline for group in groups if group.baseline] or [None])
 
     newest = max(started, key=lambda run: run.record["created"])
     criteria = Criteria(
         margin=margin or flatten(newest.config).get("sweep.margin") or DEFAULTS["sweep"]["margin"],
-        comparisons=sum(bool(group.pairs(backend)) for group in groups for backend in group.arms),
+        comparisons=sum(bool(group.pairs(arm)) for group in groups for arm in group.arms),
         look=max(look_of(run) if run.finished else 1 for run in started),
     )
     verdicts = [verdict for group in groups for verdict in _judge(group, criteria)]
-    notes += _notes(started)
+    notes += _notes(started, groups)
     return Comparison(baseline, criteria.margin, criteria.look, groups, verdicts, omissions + unused, notes)
 
 
 def _judge(group: Group, criteria: Criteria) -> list[Verdict]:
     evidence = judge_numerics(group)
-    outcomes = judge_outcomes(group, evidence, criteria)
+    alike = [arm for arm in group.arms if _differs_by_rounding(group, arm, evidence)]
+    outcomes = judge_outcomes(group, alike, criteria)
     found: dict[str | None, Verdict] = {}
     for name in group.arms:  # the baseline comes first
         found[name] = Verdict(name, group, evidence[name], found.get(group.baseline), *outcomes.get(name, ()))
     return sorted(found.values(), key=lambda verdict: -(verdict.mean("val/top1") or -1))
 
 
-def _notes(runs: list[Run]) -> list[str]:
+def _differs_by_rounding(group: Group, arm: str, evidence: dict[str, Evidence]) -> bool:
+    """Whether an arm is the baseline's computation, so that its runs stay close to their partners."""
+    if group.baseline is None or group.is_meant_to_differ(arm):
+        return False
+    run = group.arms[arm][0]
+    if run.is_control and group.arms[group.baseline][0].config["attention"]["name"] == "sdpa":
+        return True
+    # With attention dropout, kernels drop different weights, which is more than rounding.
+    return evidence[arm].is_softmax and evidence[group.baseline].is_softmax and not run.attention_dropout
+
+
+def _notes(runs: list[Run], groups: list[Group]) -> list[str]:
     """Warnings about what may have moved a result, and is no reason to refuse the comparison."""
     facts = [{k: v for k, v in flatten(run.record).items() if k.startswith(_CIRCUMSTANCES)} for run in runs]
     finished, notes = [run for run in runs if run.finished], []
-    if keys := [key.removeprefix("config.") for key in differing_keys(*facts)]:
+    swept = {key for group in groups for identity in group.identities.values() for key in identity.settings}
+    differing = (key.removeprefix("config.") for key in differing_keys(*facts))
+    if keys := [key for key in differing if key not in swept]:
         notes.append(
             f"The runs also differ in {', '.join(keys)}. That changes rounding and speed, but not the recipe."
         )
-    if keys := differing_keys(*map(Run.callbacks, runs)):
+    if keys := [key for key in differing_keys(*map(Run.callbacks, runs)) if key not in swept]:
         notes.append(f"The runs also differ in {some_of(keys)}, and a callback can change what a run learns.")
-    if early := [run for run in finished if run.last_step < run.record["steps"]]:
+    if early := [run for run in finished if run.last_step < (run.record["steps"] or 0)]:
         where = some_of(f"{run.path.name} at step {run.last_step:,}" for run in early)
         notes.append(f"Some runs were stopped early, and count as they were then: {where}.")
     if cut := [run.path.name for run in runs if run.is_cut_short]:
@@ -191,7 +279,7 @@ def _notes(runs: list[Run]) -> list[str]:
         sites = some_of(partly[0].record["attention"]["unreached"], limit=2)
         names = some_of(dict.fromkeys(run.title for run in partly))
         notes.append(f"In {names}, probes cannot reach {sites}, so a fault there is not ruled out.")
-    # The trainer has these in its config, where they make groups.
+    # The trainer has these in its config, where they make arms.
     watched = [run.record for run in finished if run.is_watched]
     if keys := [key for key in ("precision", "steps") if len({record[key] for record in watched}) > 1]:
         notes.append(f"The watched runs also differ in {' and '.join(keys)}, which can move the result too.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from vitmask.comparison.outcomes import add_look, read_looks
+from vitmask.comparison.looks import add_look, read_looks
 from vitmask.comparison.verdicts import Comparison, compare
 from vitmask.errors import RunError
 from vitmask.runs.directory import RunDirectory

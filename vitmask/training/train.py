@@ -92,7 +92,9 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         record["attention"] |= dry.record()
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, hardware.nodes)
         if ranks.is_main and earlier:  # read again, since `best` goes with a damaged best.ckpt
-            kept = ["command", "cwd", "first_step", "best"] + ["weights_digest"] * start.is_resume
+            kept = ["command", "cwd", "job", "backend_version", "first_step", "best"] + [
+                "weights_digest"
+            ] * start.is_resume
             recorder.go_on_from(run.read(), *kept)
         if ranks.is_main and not start.is_resume:
             recorder.note_start(module.replay(first_batch, hardware.dtype))
