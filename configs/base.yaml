@@ -110,6 +110,7 @@ checkpoint:
   keep_last: 0  # how many of the latest to keep as step-N.ckpt, beside last.ckpt
   monitor: val/top1  # best.ckpt is from the validation with its best value; null: keep none
   mode: auto  # min or max; auto: min if the name holds "loss" or "error"
+  trust_pickles: false  # resume a run from elsewhere even if its callbacks' state could run code
 
 probes:
   enabled: true

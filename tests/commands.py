@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import time
@@ -158,6 +159,13 @@ def interrupted(directory, step, *overrides):
         train(directory, *overrides, *own("callbacks.interrupt", "Interrupt"), expect=143)
     assert checkpoint(directory)["step"] == step
     return directory
+
+
+def moved(run, target):
+    """The run in another directory, as if it had been trained there."""
+    shutil.copytree(run, target)
+    (target / "run.json").write_text((run / "run.json").read_text().replace(str(run), str(target)))
+    return target
 
 
 def resumed(directory, *overrides):

@@ -87,6 +87,7 @@ def test_harmless_settings_stay(tmp_path):
         "label_key": "annotations.level_2",
         "weights_key": "IMAGENET1K_V2",
         "api_key": None,
+        "fn": "mine.token:Mixer",
         "credentials": str(tmp_path),
         "urls": ["http://host:8080/a@b", "hf://datasets/a/b@main", "git@host:a/b.git", "ssh://git@host/a"],
         "error": "Unexpected token: blocks.0 has key=value, and model.class_token=false.",

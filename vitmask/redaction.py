@@ -32,8 +32,9 @@ _IN_TEXT = [
     re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})"),
     re.compile(r"\b(?P<secret>(hf|gh[oprsu])_[a-zA-Z\d]{30,}|(github_pat_|glpat-|xox[abp]-)[\w-]{20,})"),
 ]
-_NAMED_IN_TEXT = re.compile(  # name=value, name:value, 'name': 'value' or --name value
-    r"""(?<![\w-])(?P<flag>--)?(?P<name>[\w-]+)['"]?(?(flag)[= ]|(=|:|: (?=['"])))"""
+_NAMED_IN_TEXT = re.compile(  # name=value, {name:value}, 'name': 'value' or --name value
+    r"""((?P<item>[{,] ?)|(?<![\w-])(?P<flag>--)?)(?P<name>[\w-]+)"""
+    r"""(=|['"]: ?(?=['"])|(?(flag) |(?(item): ?|(?!))))"""
     r"""(?=['"]?(?P<secret>(?<=')[^']+|(?<=")[^"]+|\$\{[^}]*\}|[^\s'"&;,}\])]{1,4096}))"""
 )
 _seen: set[str] = set()

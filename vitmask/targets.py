@@ -36,6 +36,11 @@ def absolute_address(address: str) -> str:
     return f"{os.path.abspath(os.path.expanduser(file))}:{name}" if file.endswith(".py") else address
 
 
+def expand_home(text: str) -> str:
+    """An argument for the user's code, which is a path if it starts with `~/`."""
+    return os.path.expanduser(text) if text.startswith("~/") else text
+
+
 def short_name(address: str) -> str:
     """The name of the function or class alone."""
     return address.replace(":", ".").rpartition(".")[2]
@@ -49,7 +54,7 @@ def importable_address(address: str) -> str:
 
 def locate(address: str, key: str) -> Callable[..., Any]:
     """The function or class at `address`. Errors name `key`, the config key that gave it."""
-    source, _, name = address.rpartition(":" if ":" in address else ".")
+    source, _, name = expand_home(address).rpartition(":" if ":" in address else ".")
     if not source or not name or address.endswith(".py"):
         raise ConfigError(f"'{address}' does not name a function or a class. {key} is {_FORMS}.")
     if source.endswith(".py") and not Path(source).is_file():

@@ -53,7 +53,8 @@ def test_a_callback_cannot_tell_that_its_run_was_resumed(unbroken, tmp_path):
 
 def test_every_logger_gets_every_metric_across_a_resume_and_from_rank_0_alone(tmp_path, capfd):
     loggers = ["logger=[csv,tensorboard]", *COUNTER, *THREE_EPOCHS, "trainer.devices=2"]
-    run = resumed(interrupted(tmp_path / "run", 6, *loggers).rename(tmp_path / "moved"))
+    trusted = [*COUNTER, *own("callbacks.interrupt", "Interrupt"), "checkpoint.trust_pickles=true"]
+    run = resumed(interrupted(tmp_path / "run", 6, *loggers).rename(tmp_path / "moved"), *trusted)
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     table = list(csv.DictReader((run / "csv" / "metrics.csv").read_text().splitlines()))
     for key in ("train/loss", "val/top1", "my/batches", "my/validations", "my/epochs"):

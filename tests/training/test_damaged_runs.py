@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.commands import assert_same_run, interrupted, record, resumed, rows, train, train_command
+from tests.commands import assert_same_run, interrupted, moved, record, resumed, rows, train, train_command
 from vitmask.cli.main import main
 from vitmask.runs.directory import RunDirectory
 
@@ -27,7 +27,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture
 def run(stopped, tmp_path):
-    return shutil.copytree(stopped, tmp_path / "run")
+    return moved(stopped, tmp_path / "run")
 
 
 def zero_part_of_a_tensor(file):

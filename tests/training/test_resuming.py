@@ -139,7 +139,7 @@ def test_resuming_elsewhere_on_other_devices_without_the_first_weights(tmp_path)
     interrupted(tmp_path / "run", 4, *common)
     shutil.rmtree(weights)
     run, root = (tmp_path / "run").rename(tmp_path / "moved"), root.rename(tmp_path / "moved data")
-    assert main(["resume", str(run), "trainer.devices=2", f"data.root={root}"]) == 0
+    assert main(["resume", str(run), "trainer.devices=2", f"data.root={root}", "callbacks=none"]) == 0
     assert losses(run) == pytest.approx(losses(whole), abs=1e-4)
     assert record(run)["devices"]["per_node"] == 2
 

@@ -6,6 +6,8 @@ import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, redirect_stderr, suppress
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +29,18 @@ from omegaconf.errors import OmegaConfBaseException
 from vitmask.backend_names import split_stack, wrong_member
 from vitmask.cli import _compat
 from vitmask.cli.config_source import FileConfigSource
-from vitmask.cli.earlier_runs import with_attention_of_weights
+from vitmask.cli.earlier_runs import require_secrets, with_attention_of_weights
+from vitmask.cli.output_dir import claim, redact_hydras_files, remove_if_unused
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
+from vitmask.distributed.cluster import find_launcher
 from vitmask.errors import ConfigError, VitmaskError
-from vitmask.runs.commands import key_of, literal, quoted
+from vitmask.redaction import redacted
+from vitmask.runs.commands import key_of, literal, quoted, written
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import backend_title
-from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, map_strings, unknown_key
+from vitmask.settings.keys import CONFIGS, KNOWN_KEYS, flatten, map_strings, unknown_key
 from vitmask.sweeps.jobs import job_name
-from vitmask.targets import importable_address, locate, place_of
+from vitmask.targets import expand_home, importable_address, locate, place_of
 
 Task = Callable[[DictConfig], object]
 _PLUGINS = {"submitit": "hydra-submitit-launcher", "optuna": "hydra-optuna-sweeper"}
@@ -58,12 +63,32 @@ class HydraApp:
         mode = RunMode.MULTIRUN if line.options.multirun or line.swept else RunMode.RUN
         with _explained(line.overrides, ValueError):
             self.config = self._hydra.compose_config(self._name, line.overrides, mode)
+            if secrets := self._literal_secrets():  # a directory may be named after the overrides
+                left_out = [*self.config.hydra.job.config.override_dirname.exclude_keys, *secrets]
+                line.overrides.append(f"hydra.job.config.override_dirname.exclude_keys={written(left_out)}")
+                self.config = self._hydra.compose_config(self._name, line.overrides, mode)
         self.is_sweep = line.options.multirun or self.config.hydra.mode == RunMode.MULTIRUN
         if line.swept and not self.is_sweep:
             typed = as_typed(str(line.swept[0].input_line))
             raise ConfigError(
                 f"{typed} lists several values. Add -m to sweep over them, or write a list as [a,b]."
             )
+        self._is_claimed = False
+
+    @cached_property
+    def directory(self) -> Path:
+        """Where the run or the sweep goes. One that is named after the second is this command's alone."""
+        section = "sweep" if self.is_sweep else "run"
+        HydraConfig.instance().set_config(deepcopy(self.config))  # for ${hydra:...}
+        try:
+            path = Path(os.path.expanduser(str(self.value(f"hydra.{section}.dir"))))
+        finally:
+            HydraConfig.instance().cfg = None
+        launcher, pattern = find_launcher(), str(_as_written(self.config.hydra[section])["dir"])
+        self._is_claimed = (
+            "${now:" in pattern and "%S" in pattern and not (launcher and launcher.address.rank)
+        )
+        return claim(path) if self._is_claimed else path
 
     @property
     def launches_here(self) -> bool:
@@ -83,33 +108,55 @@ class HydraApp:
 
     def run(self, task: Task) -> None:
         """Call `task` with the config, between the user's Hydra callbacks."""
-        self.config.hydra.mode = RunMode.RUN
-        with _explained([]):
+        self.config.hydra.mode, self.config.hydra.run.dir = RunMode.RUN, literal(str(self.directory))
+        with self._leaving_nothing_if_refused(), _explained([]):
             callbacks = _compat.Callbacks(self.config)
             callbacks.on_run_start(config=self.config, config_name=self._name)
             context = HydraContext(self._hydra.config_loader, callbacks)
             ending = run_job(task, self.config, "hydra.run.dir", None, context)
             callbacks.on_run_end(config=self.config, config_name=self._name, job_return=ending)
-        with redirect_stderr(
-            io.StringIO()
-        ):  # Hydra prints a line of its own before it raises the job's error
-            _ = ending.return_value
+            with redirect_stderr(io.StringIO()):  # Hydra prints a line of its own before the job's error
+                _ = ending.return_value
 
     def sweep(self, task: Task, *more_overrides: str) -> None:
         """Have Hydra's launcher call `task` for each job. Its sweeper gets what that returns."""
-        if self.is_grid and (jobs := self.line.count_jobs()) > _MAX_JOBS:  # Hydra lists them all at the start
-            raise ConfigError(
-                f"This sweep has {jobs:,} jobs, and the limit is {_MAX_JOBS:,}. List fewer values."
-            )
-        _register_name("job_name", self._swept_keys())
-        directory = quoted(
-            literal(self.value("hydra.sweep.dir"))
-        )  # so that every round has the same time in it
+        directory = quoted(literal(str(self.directory)))  # so that every round has the same time in it
         overrides = [*self.line.overrides, *more_overrides]
-        with _explained(overrides):
-            self._hydra.multirun(
-                self._name, task, [*overrides, f"hydra.sweep.dir={directory}", "hydra.mode=MULTIRUN"]
-            )
+        with self._leaving_nothing_if_refused(), _explained(overrides):
+            params = self.config.hydra.sweeper.get("params") or {}
+            if self.is_grid and (jobs := self.line.count_jobs(params)) > _MAX_JOBS:  # Hydra would list them
+                raise ConfigError(
+                    f"This sweep has {jobs:,} jobs, and the limit is {_MAX_JOBS:,}. List fewer values."
+                )
+            if "submitit" in self.config.hydra.launcher["_target_"] and (keys := self._literal_secrets()):
+                raise ConfigError(
+                    f"{keys[0]} holds a secret, and submitit keeps each job's config in a file. Export the "
+                    f"secret, and write ${{oc.env:NAME}} in its place, in single quotes."
+                )
+            _register_name("job_name", self._swept_keys())
+            try:
+                self._hydra.multirun(
+                    self._name, task, [*overrides, f"hydra.sweep.dir={directory}", "hydra.mode=MULTIRUN"]
+                )
+            finally:
+                redact_hydras_files(self.directory)
+
+    @contextmanager
+    def _leaving_nothing_if_refused(self) -> Iterator[None]:
+        directory = self.directory.absolute()
+        try:
+            yield
+        except BaseException:
+            remove_if_unused(directory, is_claimed=self._is_claimed)
+            raise
+
+    def _literal_secrets(self) -> list[str]:
+        """The keys in which a secret is written out, on the command line or in a file."""
+        config = _as_written(self.config)
+        values = flatten(config.pop("hydra")["sweeper"].get("params") or {}) | flatten(config)
+        values |= {key_of(typed): typed.partition("=")[2].strip("'\"") for typed in self.line.typed}
+        hidden = redacted(values)
+        return [key_of(key) for key in values if repr(hidden[key]) != repr(values[key])]
 
     def _swept_keys(self) -> set[str]:
         listed = self.config.hydra.sweeper.get("params") or {}
@@ -127,7 +174,8 @@ def compose(arguments: list[str], config_name: str = "train") -> dict[str, Any]:
     if line.swept:
         raise ConfigError(f"This command takes one value for {line.swept[0].key_or_group}. A list is [a,b].")
     app = HydraApp(line, config_name)
-    return {str(key): app.value(str(key)) for key in app.config if key != "hydra"}
+    require_secrets(config := {str(key): app.value(str(key)) for key in app.config if key != "hydra"})
+    return config
 
 
 def show(line: CommandLine, config_name: str) -> None:
@@ -144,12 +192,15 @@ def show(line: CommandLine, config_name: str) -> None:
 def job_config(config: DictConfig) -> dict[str, Any]:
     """The config that Hydra has handed to a task, resolved, and with the attention of its weights."""
     with _explained([]):
-        return with_attention_of_weights(_plain(config), HydraConfig.get().overrides.task)
+        require_secrets(values := _plain(config))
+        return with_attention_of_weights(values, HydraConfig.get().overrides.task)
 
 
 def job_directory() -> Path:
     """The running task's directory. It is removed if empty, so that a refused job leaves nothing."""
-    path = Path(HydraConfig.get().runtime.output_dir)
+    path = Path((own := HydraConfig.get()).runtime.output_dir)
+    sweep = Path(own.runtime.cwd, own.sweep.dir) if own.mode == RunMode.MULTIRUN and not own.job.num else None
+    redact_hydras_files(sweep, None if own.output_subdir is None else path / own.output_subdir)
     path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     RunDirectory(path).remove_if_empty()
     return path
@@ -160,10 +211,11 @@ def instantiate(config: Mapping[str, Any], key: str, **arguments: Any) -> Any:
 
     def importable(name: str, text: str) -> str:
         if name != "_target_":
-            return text
+            return expand_home(text)
         locate(text, f"{key}._target_")
         return importable_address(text)
 
+    require_secrets({key: config})
     try:
         return hydra.utils.instantiate(literal(map_strings(config, importable)), _convert_="all", **arguments)
     except InstantiationException as error:
@@ -200,7 +252,11 @@ def _register_name(resolver: str, swept: Set[str]) -> None:
 
 
 def _config_path(line: CommandLine) -> str:
-    return os.path.abspath(line.options.config_path or CONFIGS)
+    return os.path.abspath(os.path.expanduser(line.options.config_path or CONFIGS))
+
+
+def _as_written(config: Any) -> Any:
+    return OmegaConf.to_container(config)
 
 
 def _plain(config: Any) -> Any:

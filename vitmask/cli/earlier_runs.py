@@ -4,6 +4,7 @@ A run may have been downloaded, so code that it names is never run until the use
 Only a run that still lies where it was trained is spared some of that.
 """
 
+import os
 import re
 import shlex
 import sys
@@ -17,11 +18,13 @@ from hydra.core.config_store import ConfigStore
 from vitmask.cli.overrides import GROUPS, CommandLine
 from vitmask.distributed.cluster import find_launcher
 from vitmask.errors import ConfigError, WeightsError
-from vitmask.runs.commands import key_of, literal, quoted, written
+from vitmask.redaction import REDACTED, REFERENCE, STAND_IN, redacted
+from vitmask.runs.commands import for_shell, key_of, literal, quoted, written
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.exports import export_record
+from vitmask.runs.resuming import lies_where_trained
 from vitmask.settings.attention import addresses_in, backend_title, own_code
-from vitmask.settings.keys import CONFIGS, map_strings, targets_in
+from vitmask.settings.keys import CONFIGS, DEFAULTS, flatten, map_strings, targets_in
 
 _NAME = "stored_run"
 _OUTPUT = "\0"  # stands for the new directory while text is escaped
@@ -35,6 +38,7 @@ _DECIDE_SCORES = (
     "limit_val_batches",
     "accumulate_grad_batches",
 )  # of the trainer's keys
+_ESCAPED_REFERENCE = re.compile(rf"\\{REFERENCE.pattern}")
 _NOT_FOLLOWED = ("label", "reference", "kernel")  # a name, code, and a pin for another machine
 
 
@@ -55,7 +59,11 @@ def register_stored(
         scoring: The job only uses the run's weights, with what that takes of its config.
         without: Sections that the job has no use for.
     """
-    config = literal(run.config_for(run.path.absolute() if resuming else _OUTPUT))
+    stored, is_own = run.config_for(run.path.absolute() if resuming else _OUTPUT), lies_where_trained(run)
+    config = literal({key: stored[key] for key in DEFAULTS if key in stored})  # never a `hydra` or `defaults`
+    if is_own:
+        config = map_strings(config, lambda _, text: _ESCAPED_REFERENCE.sub(_if_set, text))
+    config["checkpoint"]["trust_pickles"] = False
     config = map_strings(config, lambda _, text: text.replace(_OUTPUT, "${hydra:runtime.output_dir}"))
     trainer, logger = config["trainer"], config["logger"]
     if find_launcher():  # it decides the ranks, whatever they were before
@@ -70,10 +78,16 @@ def register_stored(
         _keep_for_scoring(config, line)
     for group in (*GROUPS.keys() & line.keys, *without):
         config.pop(group, None)
-    if scoring and _lies_where_trained(run):
-        sys.path.append(run.read()["cwd"])  # where a target such as module.name was found
-    elif not resuming:
+    attention = config.get("attention", {})
+    if (
+        not (resuming or (scoring and is_own))
+        and {f"attention.{key}" for key in own_code(attention)} - line.keys
+    ):
+        _require_built_in(attention, str(run.path))
+    if not is_own:
         _require_trust(run, config, line)
+    elif _code_in(config):
+        sys.path.append(run.read()["cwd"])  # where a target such as module.name was found
     if "logger" not in config or "logger._target_" in line.keys:
         config["logger"] = {
             key: logger[key] for key in ("project", "entity", "group") if "logger" in line.keys
@@ -132,8 +146,23 @@ def _run_of(weights: Path) -> RunDirectory:
     return RunDirectory(weights.absolute().parents[1] if is_in_run else weights)
 
 
-def _lies_where_trained(run: RunDirectory) -> bool:
-    return run.read()["directory"] == str(run.path.absolute())
+def _if_set(reference: re.Match[str]) -> str:
+    return reference[0].removeprefix("\\") if reference[1] in os.environ else reference[0]
+
+
+def require_secrets(config: Mapping[str, Any]) -> None:
+    """Raise if the config has a secret's stand-in. Those that it has are hidden from now on."""
+    redacted(config)
+    values = {key: value for key, value in flatten(config).items() if not os.path.exists(str(value))}
+    if missing := {key: value for key, value in values.items() if STAND_IN.search(str(value))}:
+        overrides = shlex.join(f"{key}={written(value)}" for key, value in missing.items())
+        variables = " and ".join(dict.fromkeys(REFERENCE.findall(overrides)))
+        steps = [f"export {variables}"] * bool(variables) + [f"add {overrides}"]
+        raise ConfigError(
+            f"Secrets are never stored, so {' and '.join(missing)} must be given again. To do so, "
+            + " and ".join(steps)
+            + f", with the secret in place of {REDACTED}" * (REDACTED in overrides)
+        )
 
 
 def with_attention_of_weights(config: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -173,34 +202,33 @@ def _require_built_in(attention: Mapping[str, Any], source: str) -> None:
     options = {
         key: value for key, value in attention.items() if key not in ("name", "fn") and value is not None
     }
-    overrides = [f"attention={attention.get('fn') or attention['name']}"]
-    overrides += [f"attention.{key}={written(value)}" for key, value in options.items()]
+    overrides = [shlex.quote(f"attention={attention.get('fn') or attention['name']}")]
+    overrides += [for_shell(f"attention.{key}", value) for key, value in options.items()]
     raise WeightsError(
         f"{source} was trained with {backend_title(attention)}, and vitmask never runs code that a "
         "checkpoint names. To use another backend, choose it with attention=NAME. If you trust that code, "
-        f"add {shlex.join(overrides)}"
+        f"add {' '.join(overrides)}"
     )
 
 
-def _require_trust(run: RunDirectory, config: dict[str, Any], line: CommandLine) -> None:
-    """Raise if the config names code that the command line does not.
-
-    Targets are spared that if the run still lies where it was trained, or if they are from our own configs.
-    """
-    attention = config.get("attention", {})
-    if any(f"attention.{key}" not in line.keys for key in own_code(attention)):
-        _require_built_in(attention, str(run.path))
-    if _lies_where_trained(run):
-        return
+def _code_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that name code, other than the targets of our own configs."""
     offered = {
         target
         for file in CONFIGS.glob("*/*.yaml")
         for target in re.findall(r"_target_: (\S+)", file.read_text())
     }
-    named = {f"attention.{key}": address for key, address in addresses_in(attention).items()}
-    named |= {key: value for key, value in targets_in(config).items() if str(value) not in offered}
-    if unnamed := [f"{key}={written(value)}" for key, value in named.items() if key not in line.keys]:
+    named = {f"attention.{key}": code for key, code in addresses_in(config.get("attention", {})).items()}
+    return named | {key: value for key, value in targets_in(config).items() if str(value) not in offered}
+
+
+def _require_trust(run: RunDirectory, config: dict[str, Any], line: CommandLine) -> None:
+    """Raise if the config names code that the command line does not."""
+    if unnamed := {key: value for key, value in _code_in(config).items() if key not in line.keys}:
+        if "logger._target_" in unnamed:  # typing that starts the section anew
+            logger = flatten({"logger": config["logger"]})
+            unnamed |= {key: value for key, value in logger.items() if value is not None}
+        overrides = " ".join(for_shell(key, value) for key, value in unnamed.items())
         raise ConfigError(
-            f"{run.path} was trained elsewhere, and names code to run. If you trust it, add "
-            f"{shlex.join(unnamed)}"
+            f"{run.path} was trained elsewhere, and names code to run. If you trust it, add {overrides}"
         )

@@ -6,6 +6,7 @@ Only two things are added on the way: quotes around paths and names, and the `++
 import argparse
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -76,12 +77,13 @@ class CommandLine:
             return [getattr(choice, "text", choice) for choice in values[0].list]
         return values
 
-    def count_jobs(self) -> int:
-        """The size of the grid, without listing it."""
+    def count_jobs(self, params: Mapping[str, Any]) -> int:
+        """The size of the grid, without listing it. `params` are those of `hydra.sweeper`."""
+        listed = _PARSER.parse_overrides([f"{key}={values}" for key, values in params.items()])
         jobs = 1
-        for values in (override.value() for override in self.swept):
+        for values in {each.get_key_element(): each.value() for each in (*listed, *self.parsed)}.values():
             if isinstance(values, RangeSweep) and values.step:
-                jobs *= math.ceil(((values.stop or 0) - (values.start or 0)) / values.step)
+                jobs *= max(1, math.ceil(((values.stop or 0) - (values.start or 0)) / values.step))
             elif isinstance(values, ChoiceSweep):
                 jobs *= len(values.list)
         return jobs
@@ -161,5 +163,6 @@ def _value(override: str, lists_values: bool) -> str:
         return "none"
     if not is_bare_text(override):
         return value
+    value = os.path.expanduser(value) if key.startswith("hydra.") else value
     is_one = not lists_values or key == "from_run" or key.startswith("hydra.") or os.path.exists(value)
     return ",".join(map(quoted, [value] if is_one else value.split(",")))

@@ -1,7 +1,6 @@
 """The commands that start jobs: `vitmask train`, `eval` and `resume`."""
 
 import os
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.tools import present
 from vitmask.distributed.cluster import refuse_sweep_under_launcher
 from vitmask.errors import ConfigError, RunError, VitmaskError
-from vitmask.runs.commands import key_of
+from vitmask.runs.commands import for_shell, key_of
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.resuming import require_resumable, with_sample_of
 from vitmask.settings import Settings, SweepSettings
@@ -95,19 +94,17 @@ def evaluate(arguments: list[str]) -> None:
 
 
 def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
-    if (run_dir / "multirun.yaml").exists():
-        raise RunError(f"{run_dir} is a sweep. Run its command again with hydra.sweep.dir={run_dir}.")
-    require_resumable(run := RunDirectory(run_dir))
+    if ((run := RunDirectory(run_dir)).path / "multirun.yaml").exists():
+        again = for_shell("hydra.sweep.dir", run.path)
+        raise RunError(f"{run.path} is a sweep. Run its command again with {again}.")
+    require_resumable(run)
     arguments = [*overrides, *([f"--config-dir={config_dir}"] if config_dir else [])]
     line = CommandLine(arguments)
     for group in line.keys & GROUPS.keys() - {"logger", "callbacks"}:
-        raise ConfigError(
-            f"Another {group} makes it another run. Start that with `vitmask train from_run={run_dir}`."
-        )
+        onward = for_shell("from_run", run.path)
+        raise ConfigError(f"Another {group} makes it another run. Start that with `vitmask train {onward}`.")
     settings = Settings.parse(compose(arguments, register_stored(run, line, resuming=True)))
-    record = run.read()
-    sys.path.append(record["cwd"])  # where a target such as module.name was found
-    _launch("train", settings, run_dir, record["command"])
+    _launch("train", settings, run.path, run.read()["command"])
 
 
 def _app_to_run(line: CommandLine, help_text: str, config_name: str | None = None) -> HydraApp | None:
@@ -157,7 +154,7 @@ def _single_job(
 def _sweep(app: HydraApp) -> None:
     """Run the jobs that were typed, add seeds until the outcomes settle, and give the comparison."""
     refuse_sweep_under_launcher()
-    directory, settings = Path(app.value("hydra.sweep.dir")), SweepSettings.parse(app.value("sweep") or {})
+    settings, directory = SweepSettings.parse(app.value("sweep") or {}), app.directory
     is_queued = app.launches_here and app.is_grid
     if settings.parallel != 1 and not is_queued:
         warn("sweep.parallel did nothing: with this launcher or sweeper, Hydra decides what runs when.")
@@ -175,7 +172,6 @@ def _sweep(app: HydraApp) -> None:
         try:
             app.sweep(task, *overrides)
         except ConfigError:
-            _remove_if_no_job_ran(directory)
             raise
         except Exception as error:  # Hydra runs the other jobs, and then raises the first one's error
             queue.failures.append(str(error).partition("\n")[0])
@@ -206,12 +202,6 @@ def _job_arguments(line: CommandLine) -> list[str]:
     ]
     search_path = [part for part in line.typed if key_of(part) == "hydra.searchpath"]
     return [*overrides, *line.config_flags, *search_path]
-
-
-def _remove_if_no_job_ran(directory: Path) -> None:
-    if [path.name for path in directory.glob("*")] == ["multirun.yaml"]:
-        (directory / "multirun.yaml").unlink()
-        directory.rmdir()
 
 
 def _launch(

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from vitmask.redaction import REFERENCE
 from vitmask.settings.keys import map_strings
 
 # Their values are paths or names, whatever characters they hold.
@@ -55,7 +56,8 @@ def written(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{','.join(f'{key}:{written(item)}' for key, item in value.items())}}}"
     if isinstance(value, str):
-        return value if re.fullmatch(r"[A-Za-z_/][\w./:-]*", value) else quoted(value)
+        is_plain = re.fullmatch(r"[A-Za-z_/][\w./:@-]*", REFERENCE.sub("x", value))
+        return value if is_plain else quoted(value)
     return json.dumps(value)
 
 

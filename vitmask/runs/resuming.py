@@ -1,5 +1,6 @@
 """What makes two jobs the same run: the same recipe, data and code. Only the same run may be resumed."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from vitmask.errors import RunError
 from vitmask.redaction import without_secrets
+from vitmask.runs.commands import for_shell
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.settings.attention import own_code
 from vitmask.settings.keys import differing_keys, flatten
@@ -85,6 +87,23 @@ def with_sample_of(config: dict[str, Any], earlier: Path) -> dict[str, Any]:
     return config
 
 
+def lies_where_trained(run: RunDirectory) -> bool:
+    """Whether the run is the user's own, as opposed to one that was moved or downloaded."""
+    record, here = run.read(), run.path.resolve()
+    places = [record["directory"]]
+    if places == [None]:  # the first release stored only the command
+        given = dict(part.partition("=")[::2] for part in record["command"])
+        sweep = given.get("hydra.sweep.dir", f"outputs/{here.parent.name}")
+        places = [given.get("hydra.run.dir", f"outputs/{here.name}"), f"{sweep}/{here.name}"]
+    return any(
+        path.is_absolute()
+        and Path(os.path.realpath(path)) == here
+        # /proc/self/cwd/run would fit on every machine.
+        and not any(os.path.realpath(folder).startswith("/proc/") for folder in path.parents)
+        for path in (Path(record["cwd"], place) for place in places)
+    )
+
+
 def require_resumable(run: RunDirectory) -> None:
     """Raises unless the directory holds a run of the trainer whose config can be run again."""
     run.refuse_if_watched("Resume it with that loop's own script.")
@@ -97,7 +116,7 @@ def require_resumable(run: RunDirectory) -> None:
         raise RunError(
             f"{run.path} cannot be resumed: its function took {key} as an argument, and vitmask now keeps "
             f"that key for itself. Rename the argument to own_{key.partition('.')[2]}, and go on in a new "
-            f"run with `vitmask train from_run={run.path}`."
+            f"run with `vitmask train {for_shell('from_run', run.path)}`."
         )
 
 

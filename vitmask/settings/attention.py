@@ -12,8 +12,9 @@ from pydantic import model_validator
 
 from vitmask.backend_names import MODIFIERS, RESERVED, VARIANTS, split_stack, wrong_member
 from vitmask.redaction import without_secrets
+from vitmask.settings.keys import map_strings
 from vitmask.settings.validation import VARIANT_ARGUMENTS, OpenSection, require_within
-from vitmask.targets import absolute_address, is_address, short_name
+from vitmask.targets import absolute_address, expand_home, is_address, short_name
 
 _ON_BY_DEFAULT = ("halve_heads",)
 
@@ -68,6 +69,10 @@ class AttentionSettings(OpenSection):
         if not self.fn and set(self.members) & set(VARIANTS):  # the user's code may mean other things
             require_within(self.section, self.arguments, VARIANT_ARGUMENTS)
         return self
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return map_strings(super().arguments, lambda _, text: expand_home(text))
 
     @property
     def members(self) -> list[str]:

@@ -207,6 +207,7 @@ class CheckpointSettings(Section):
     keep_last: Steps
     monitor: str | None
     mode: Literal["auto", "min", "max"]
+    trust_pickles: bool
 
 
 class ProbeSettings(Section):

@@ -11,6 +11,7 @@ from typing import Any
 
 from vitmask.errors import RunError
 from vitmask.failures import FailedElsewhere, Failure
+from vitmask.redaction import without_secrets
 from vitmask.runs.commands import key_of
 from vitmask.runs.directory import RunDirectory
 from vitmask.settings import Settings, backend_title
@@ -70,8 +71,9 @@ def job_name(attention: Mapping[str, Any], seed: object, overrides: Iterable[str
     parts = [override.lstrip("+") for override in overrides if key_of(override) in keys]
     if "attention.fn" in keys - set(map(key_of, parts)) and attention.get("fn"):
         parts.append(f"attention.fn={attention['fn']}")
-    name = "_".join([f"{backend_title(attention)}-seed{seed}", *parts])
-    safe = re.sub(r"[^\w.+=-]+", "-", name)[:_MAX_NAME]
+    parts.insert(0, f"{backend_title(attention)}-seed{seed}")
+    name, shown = "_".join(parts), "_".join(without_secrets({"parts": parts})["parts"])
+    safe = re.sub(r"[^\w.+=-]+", "-", shown)[:_MAX_NAME]
     # A hash keeps names apart once they have lost characters.
     return name if safe == name else f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}"
 
