@@ -33,7 +33,7 @@ Train a ViT. With -m, sweep over comma-separated values and then compare the bac
   vitmask train attention=reference
   vitmask train attention=my_file.py:my_attention
   vitmask train data=imagenet data.root=PATH experiment=vit_s16 trainer.devices=8
-  vitmask train -m attention=sdpa,masked_safe seed=0,1,2 sweep.parallel=auto
+  vitmask train -m attention=sdpa,masked_safe seed=0,1,2
   vitmask train -m attention=sdpa,gated seed=0,1,2 sweep.max_seeds=24
   vitmask train logger=[wandb,tensorboard] callbacks.mine._target_=my_file.py:MyCallback
   vitmask train from_run=outputs/RUN trainer.max_epochs=12
@@ -156,11 +156,13 @@ def _sweep(app: HydraApp) -> None:
     refuse_sweep_under_launcher()
     settings, directory = SweepSettings.parse(app.value("sweep") or {}), app.directory
     is_queued = app.launches_here and app.is_grid
-    if settings.parallel != 1 and not is_queued:
+    if settings.parallel not in (None, 1) and not is_queued:
         warn("sweep.parallel did nothing: with this launcher or sweeper, Hydra decides what runs when.")
     if settings.max_seeds and not app.is_grid:
         warn("sweep.max_seeds did nothing: this sweeper chooses its own jobs.")
-    queue, line = JobQueue(directory, settings.parallel), app.line
+    # Hydra's callbacks expect a job to be over when its task returns.
+    parallel = settings.parallel or (1 if app.config.hydra.callbacks else None)
+    queue, line = JobQueue(directory, parallel), app.line
 
     def task(config: DictConfig) -> float | None:
         command = ["vitmask", "train", *_job_arguments(line)]

@@ -220,7 +220,7 @@ class ProbeSettings(Section):
 class SweepSettings(Section):
     section = "sweep"
 
-    parallel: Literal["auto"] | Annotated[StrictInt, Field(ge=1, le=1024)]
+    parallel: Literal["auto"] | Annotated[StrictInt, Field(ge=1, le=1024)] | None
     max_seeds: Annotated[StrictInt, Field(ge=2, le=1000)] | None
     margin: Annotated[float, Field(gt=0, le=100)]
 
