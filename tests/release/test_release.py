@@ -198,9 +198,11 @@ def test_a_new_seed_of_ones_own_attention_joins_the_old_ones(files):
 @each_release
 def test_a_checkpoint_scores_exports_and_starts_a_new_run(files):
     before = contents(run := files / "sweep" / "sdpa-seed0")
-    assert main(["eval", f"model.weights={run}", ON_CPU, "hydra.run.dir=eval"]) == 0
-    assert record(files / "eval")["format"] == 2
-    assert record(files / "eval")["result"] == pytest.approx(record(run)["result"], rel=1e-5)
+    evaluation = contents(files / "eval")
+    assert main(["eval", f"model.weights={run}", ON_CPU, "hydra.run.dir=eval"]) == 1
+    assert contents(files / "eval") == evaluation
+    assert main(["eval", f"model.weights={run}", ON_CPU, "hydra.run.dir=again"]) == 0
+    assert record(files / "again")["result"] == pytest.approx(record(run)["result"], rel=1e-5)
     assert main(["export", str(run), "exported"]) == 0
     exported = timm.create_model("local-dir:exported", pretrained=True)
     torch.testing.assert_close(exported.state_dict(), checkpoint(run)["state_dict"], rtol=0, atol=0)
