@@ -12,30 +12,18 @@ from contextlib import redirect_stdout
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from benchmarks.host import AbsentGpu
 from triton.runtime.jit import JITFunction
 
 from vitmask.attention.backends.masked_safe.kernel import KernelCall
 from vitmask.attention.backends.masked_safe.triton import launch
 
 
-class AbsentGpu:
-    def __init__(self, architecture):
-        self.architecture = architecture
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
-
-    def get_current_device(self):
-        return f"absent sm_{self.architecture}"  # Triton keeps its kernels by device
-
-    def get_current_stream(self, device):
-        return 0
-
-
 def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **options):
     with redirect_stdout(io.StringIO()) as ptxas:
         compiled = run(kernel, *arguments, warmup=True, **options)
+    if "amdgcn" in compiled.asm:
+        print(json.dumps({"kernel": kernel.__name__, "shared_bytes": compiled.metadata.shared}))
     if not ptxas.getvalue():  # it was compiled for the forward pass
         return
     ptx = compiled.asm["ptx"]
@@ -79,7 +67,7 @@ if __name__ == "__main__":
     JITFunction.run = compile_only
     for variant in sys.argv[1:]:
         architecture, *fields = variant.split(":")
-        triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
+        triton.runtime.driver.set_active(AbsentGpu(architecture))
         call = call_of(*fields)
         output, stats = launch.forward(call)
         launch.backward(call, output, output, stats)

@@ -1,10 +1,18 @@
-"""The fixture that makes `masked_safe` run one chosen kernel."""
+"""The fixtures that make `masked_safe` run one chosen kernel."""
 
 import pytest
 
 from tests.attention.harness import OTHER_CPUS, PORTABLE_KERNELS, kernel_of, qkv, reaches
 from vitmask.attention.backends.masked_safe import dispatch, portable
 from vitmask.attention.backends.masked_safe.cpu.launch import CpuKernel
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_is_remembered():
+    """Tests patch the choice of a kernel."""
+    dispatch.known_calls.clear()
+    yield
+    dispatch.known_calls.clear()
 
 
 @pytest.fixture

@@ -190,8 +190,7 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}])
 @on_kernels(torch.float32, kernels=["this cpu", "one tile"])
 def test_memory_is_linear_and_sdpa_is_never_called(dtype, options, monkeypatch):
-    for name in ("forward", "backward"):  # a dispatch mode would otherwise see one opaque operator
-        monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
+    monkeypatch.setattr(operators, "in_dispatch_mode", lambda: False)  # or it sees one opaque operator
     largest = []
     for length in (1024, 4096):
         mask = (torch.arange(length) % 7 > 0).expand(1, 1, length, length)
@@ -204,8 +203,7 @@ def test_memory_is_linear_and_sdpa_is_never_called(dtype, options, monkeypatch):
 
 
 def test_a_learned_bias_costs_no_more_than_its_own_size(monkeypatch):
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(operators, name, getattr(operators, f"_{name}"))
+    monkeypatch.setattr(operators, "in_dispatch_mode", lambda: False)
     tensors, bias = qkv((4, 2), 512, 512), torch.randn(512, 512, requires_grad=True)
     with Allocations() as seen:
         run(masked_safe, tensors, bias)

@@ -114,6 +114,19 @@ def test_a_self_test_draws_none_of_the_runs_random_numbers():
     torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
+def test_a_call_that_skips_the_checks_is_one_that_has_passed_them():
+    query, key, value = tensors = qkv()
+    mask = torch.rand(1, 1, 9, 11) > 0.3
+    for _ in range(2):
+        for options in ({}, {"scale": 1}, {"scale": 0.3}, {"is_causal": True}, {"attn_mask": mask}):
+            torch.testing.assert_close(masked_safe(*tensors, **options), sdpa(*tensors, **options))
+        with torch.autocast("cpu"):
+            assert masked_safe(*tensors).dtype == torch.bfloat16
+        for wrong in ((query, key.half(), value), (query, key, value[:, :, :3]), (*tensors, mask.int())):
+            with pytest.raises(AttentionError):
+                masked_safe(*wrong)
+
+
 def naflex_batch():
     valid = torch.arange(16) < torch.tensor([[16], [12]])
     places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, -1, -1)

@@ -157,7 +157,7 @@ def test_the_operators_pass_opcheck(dtype, every_option):
         )
     torch.library.opcheck(operators.forward_operator, (*tensors, *options))
     fields = [item.detach() if torch.is_tensor(item) else item for item in (*tensors, *options)]
-    output, row_stats, _ = operators.forward(*fields)
+    output, row_stats, _ = operators.forward_operator(*fields)
     torch.library.opcheck(operators.backward_operator, (torch.randn_like(output), output, row_stats, *fields))
 
 

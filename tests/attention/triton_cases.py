@@ -31,17 +31,20 @@ def tiles_of(own, step):
     return mock.patch.dict(overrides, sizes if INTERPRETED else {})
 
 
-def full_of_junk(*arguments, new_empty=torch.Tensor.new_empty, **options):
-    tensor = new_empty(*arguments, **options)
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+def full_of_junk(allocate):
+    def filled(*arguments, **options):
+        tensor = allocate(*arguments, **options)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+
+    return filled
 
 
 @pytest.fixture(autouse=True)
 def _no_self_tests_and_no_unwritten_memory(monkeypatch):
     monkeypatch.setattr(dispatch, "self_test", lambda *arguments: None)
     monkeypatch.setattr(dispatch, "_self_tests", {})
-    if INTERPRETED:
-        monkeypatch.setattr(torch.Tensor, "new_empty", full_of_junk)
+    for name in ("new_empty", "new_empty_strided") if INTERPRETED else ():
+        monkeypatch.setattr(torch.Tensor, name, full_of_junk(getattr(torch.Tensor, name)))
     with tiles_of(64, 32):
         yield
 

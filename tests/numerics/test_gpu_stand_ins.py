@@ -81,7 +81,7 @@ def test_the_kernel_that_trains_is_probed_whatever_dropout_it_takes(
 
 
 def three_passes(a, b):
-    """a @ b from three TF32 products, on tensor cores that cut the sum toward zero after every eight terms."""
+    """a @ b from three TF32 products, on tensor cores that cut the sum toward zero every eight terms."""
     a_high, b_high = to_tf32(a, True), to_tf32(b, True)
     pairs = (to_tf32(a - a_high, True), b_high), (a_high, to_tf32(b - b_high, True)), (a_high, b_high)
     total = 0

@@ -1,7 +1,7 @@
 """`masked_safe`'s first derivative, and the refusal of every other.
 
 There is one rule, `_save` and `_backward`. torch needs it in three forms: on the operator for graphs, in a
-class for torch.func, and in a plainer class for eager calls, which that one would slow down.
+class for torch.func, and in a plainer class for eager calls, which can also run a kernel directly.
 """
 
 from typing import Any, NoReturn
@@ -12,13 +12,14 @@ from torch import Tensor
 from vitmask.attention._compat import in_func_transform, in_functionalize
 from vitmask.attention.backends.masked_safe import operators
 from vitmask.attention.backends.masked_safe.dispatch import choose
-from vitmask.attention.backends.masked_safe.kernel import KernelCall
+from vitmask.attention.backends.masked_safe.kernel import Kernel, KernelCall, make_call
 from vitmask.attention.backends.masked_safe.onnx import attend_in_onnx
+from vitmask.attention.backends.masked_safe.operators import is_plain
 from vitmask.errors import AttentionError
 
 
 def attend(call: KernelCall) -> Tensor:
-    """The output, with its place in the autograd graph."""
+    """The output, by way of the operators, with its place in the autograd graph."""
     if in_func_transform():
         if in_functionalize():  # torch has no such rule for an autograd.Function
             raise AttentionError(
@@ -30,7 +31,7 @@ def attend(call: KernelCall) -> Tensor:
         return (
             attend_in_onnx(call) if torch.onnx.is_in_onnx_export() else operators.forward_operator(*call)[0]
         )
-    return _MaskedSafe.apply(*call)
+    return attend_eagerly(*call[:4], call, None)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -45,7 +46,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
     if upstream is None:
         return (None,) * len(KernelCall._fields)
     mask_needs_grad = ctx.needs_input_grad[3]  # under vmap, `requires_grad` does not tell
-    run = _Gradients.apply if torch.is_grad_enabled() else operators.backward
+    run = _Gradients.apply if torch.is_grad_enabled() else operators.backward_operator
     *grads, grad_mask = run(upstream, *ctx.saved_tensors, *ctx.options, mask_needs_grad)
     return *grads, grad_mask if mask_needs_grad else None, None, None, None, None, None
 
@@ -61,16 +62,47 @@ torch.library.register_autograd(operators.forward_operator, _backward, setup_con
 
 
 class _MaskedSafe(torch.autograd.Function):
-    """The rule for eager calls. Its node in the graph has the name of the kernel that ran, as `kernel`."""
+    """The rule for eager calls. It runs the kernel that it is given, or else the operators.
 
-    backward, jvp = staticmethod(_backward), staticmethod(_refuse)
+    Its node in the graph has the name of the kernel that ran, as `kernel`.
+    """
+
+    jvp = staticmethod(_refuse)
 
     @staticmethod
-    def forward(ctx: Any, *fields: Any) -> Tensor:
-        _save(ctx, fields, results := operators.forward(*fields))
-        kernel, _ = choose(KernelCall(*fields).without_idle_gradient(), run_self_test=False)
-        ctx.kernel = kernel.name
-        return results[0]
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        call: KernelCall,
+        kernel: Kernel | None,
+    ) -> Tensor:
+        if kernel is None:
+            output, row_stats, mask = operators.forward_operator(*call)
+            ctx.kernel = choose(call.without_idle_gradient(), run_self_test=False)[0].name
+        else:
+            if mask is not None:
+                mask = mask.clone(memory_format=torch.contiguous_format)
+                call = make_call((query, key, value, mask, *call[4:]))
+            (output, row_stats), ctx.kernel = kernel.forward(call), kernel.name
+        mask = None if call.mask is None else mask
+        ctx.save_for_backward(output, row_stats, query, key, value, mask, call.seeds)
+        ctx.options, ctx.direct = call[5:8], kernel
+        ctx.set_materialize_grads(False)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None or ctx.direct is None or torch.is_grad_enabled() or not is_plain(upstream):
+            return _backward(ctx, upstream)[:6]
+        output, row_stats, *tensors = ctx.saved_tensors
+        call = make_call((*tensors, *ctx.options, ctx.needs_input_grad[3]))
+        return *ctx.direct.backward(call, upstream, output, row_stats), None, None
+
+
+attend_eagerly = _MaskedSafe.apply
 
 
 class Transformable(torch.autograd.Function):

@@ -10,14 +10,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitmask.attention.backends.masked_safe import portable
 from vitmask.attention.backends.masked_safe.cpu.launch import cpu_kernels
-from vitmask.attention.backends.masked_safe.kernel import Kernel, KernelCall
+from vitmask.attention.backends.masked_safe.kernel import Kernel, KernelCall, Memo
 from vitmask.errors import WrongKernelError
 
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -54,6 +54,7 @@ class Specialization(NamedTuple):
         )
 
 
+known_calls = Memo[tuple[Kernel, tuple[Any, ...]]]()  # by a checked call's signature: its kernel and options
 _self_tests: dict[tuple[Kernel, Specialization], str | None] = {}
 _is_quiet = ContextVar("is_quiet", default=False)
 
@@ -130,7 +131,8 @@ def self_test(kernel: Kernel, case: Specialization) -> str | None:
     """
     call, upstream = _example(case)
     try:
-        results = _both_passes(kernel, call, upstream)
+        _both_passes(kernel, call, upstream)
+        results = _both_passes(kernel, call, upstream)  # as later calls run: the first takes a slower way
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernel
     except Exception as error:

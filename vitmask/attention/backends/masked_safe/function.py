@@ -1,13 +1,17 @@
 """The `masked_safe` function. docs/attention.md lists its guarantees."""
 
+import functools
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from vitmask.attention._compat import in_func_transform
-from vitmask.attention.backends.masked_safe.autograd import attend
-from vitmask.attention.backends.masked_safe.kernel import KernelCall, dropout_seeds
+from vitmask.attention.backends.masked_safe.autograd import attend, attend_eagerly
+from vitmask.attention.backends.masked_safe.dispatch import choose, known_calls
+from vitmask.attention.backends.masked_safe.kernel import Kernel, KernelCall, dropout_seeds, make_call
+from vitmask.attention.backends.masked_safe.operators import is_plain
 from vitmask.attention.call import Call
 from vitmask.attention.masks import require_mask_dtype, without_broadcast_copies
 from vitmask.errors import AttentionError
@@ -38,6 +42,14 @@ def masked_safe(
     Returns:
         (..., L, Ev), as from torch's `scaled_dot_product_attention`.
     """
+    signature = _signature(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if signature is not None and (known := known_calls.get(signature)) is not None:
+        kernel, options = known
+        checked = make_call(
+            (query, key, value, attn_mask, dropout_seeds(query) if dropout_p else None, *options)
+        )
+        return attend_eagerly(query, key, value, attn_mask, checked, kernel)
+
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_sdpa_sees_it()
     call = call.with_repeated_heads()
     batch = _validated_batch_shape(call)
@@ -53,9 +65,54 @@ def masked_safe(
         from vitmask.attention.backends.masked_safe.compiled import attend_in_transform
 
         output = attend_in_transform(*checked)
+    elif (kernel := _direct_kernel(checked, _signature(*checked[:4], *call[4:7]))) is not None:
+        output = attend_eagerly(*checked[:4], checked, kernel)
     else:
         output = attend(checked)
     return output if len(batch) == 2 else output.reshape(*batch, *output.shape[-2:])
+
+
+def _signature(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Hashable:
+    """All that decides whether a call is valid as it is, and its kernel. None if it needs the operators."""
+    if not is_plain(query, key, value, mask) or torch.jit.is_tracing():
+        return None
+    try:
+        kind = _kind_of(device := query.device)
+        return (
+            query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype,
+            device, key.device, value.device,
+            torch.get_autocast_dtype(kind) is not query.dtype and torch.is_autocast_enabled(kind),
+            mask is None or (mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad),
+            float(dropout_p), bool(is_causal), scale is None or (float(scale),),
+        )  # fmt: skip
+    except RuntimeError:  # a nested tensor has no shape
+        return None
+
+
+@functools.cache
+def _kind_of(device: torch.device) -> str:
+    return device.type  # which is as slow as all the rest of a signature
+
+
+def _direct_kernel(call: KernelCall, signature: Hashable) -> Kernel | None:
+    """The kernel of a checked call, if it needs no operator. Calls of that signature then skip the checks."""
+    if signature is None or call is not call.without_idle_gradient():
+        return None
+    if signature not in known_calls:
+        kernel, reason = choose(call)
+        if reason:  # which the operator gives
+            return None
+        sized = kernel.for_calls_like(call) if hasattr(kernel, "for_calls_like") else kernel
+        known_calls[signature] = sized, call[5:]
+    return known_calls[signature][0]
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:

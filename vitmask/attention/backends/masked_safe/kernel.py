@@ -1,13 +1,16 @@
 """The interface of `masked_safe`'s kernels, and what they share: result layout, scaling and dropout."""
 
+import functools
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 # The gradients of query, key, value and mask. The last is None unless `mask_needs_grad`.
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+Value = TypeVar("Value")
 
 
 class KernelCall(NamedTuple):
@@ -32,8 +35,20 @@ class KernelCall(NamedTuple):
         return self._replace(mask_needs_grad=False) if is_idle else self
 
 
+def maker(named_tuple: type[Value]) -> Callable[[tuple[Any, ...]], Value]:
+    """`named_tuple._make`, in a third of the time. On a GPU, a small ViT waits for every line of Python."""
+    return functools.partial(tuple.__new__, named_tuple)  # type: ignore[return-value]
+
+
+make_call = maker(KernelCall)
+
+
 class Kernel(Protocol):
-    """One implementation of both passes. It lays out each result by `empty_result`, and writes all of it."""
+    """One implementation of both passes. It lays out each result by `empty_result`, and writes all of it.
+
+    It may also have `for_calls_like(call)`: a kernel that is quicker to start, for calls of the same device,
+    dtypes, shapes and options.
+    """
 
     name: str
 
@@ -47,13 +62,26 @@ class Kernel(Protocol):
         """The gradients. The mask's is contiguous and float32 or wider, and never one of a single column."""
 
 
+class Memo(dict[Hashable, Value]):
+    """What was found out about calls of each size. It starts afresh when it is full."""
+
+    def __setitem__(self, key: Hashable, value: Value) -> None:
+        if len(self) >= 1024:
+            self.clear()
+        super().__setitem__(key, value)
+
+
 def empty_result(like: Tensor, width: int | None = None) -> Tensor:
     """An empty (B, H, N, width) that keeps a token's heads together if `like` does, to merge for free."""
+    return like.new_empty_strided(*result_layout(like, width))
+
+
+def result_layout(like: Tensor, width: int | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides of `empty_result`."""
     batch, heads, tokens, own_width = like.shape
     width = own_width if width is None else width
-    if like.stride(1) < like.stride(2):
-        return like.new_empty(batch, tokens, heads, width).transpose(1, 2)
-    return like.new_empty(batch, heads, tokens, width)
+    by_head, by_token = (width, heads * width) if like.stride(1) < like.stride(2) else (tokens * width, width)
+    return (batch, heads, tokens, width), (heads * tokens * width, by_head, by_token, 1)
 
 
 def split_scale(scale: float) -> tuple[float, float]:

@@ -23,18 +23,8 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 Dims = tuple[int | None, ...]  # where vmap's axis is in each tensor
 
 
-def forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, row statistics for the backward pass, and a private copy of the mask."""
-    return (_forward if _is_plain(*fields[:4]) else forward_operator)(*fields)
-
-
-def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    """The four gradients, from the upstream gradient, the output, the row statistics and the call."""
-    return (_backward if _is_plain(*arguments[:2]) else backward_operator)(*arguments)
-
-
-def _is_plain(*tensors: Tensor | None) -> bool:
-    """Whether a pass may skip torch's dispatcher, which costs a small call a fifth of its time.
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a pass may skip these operators, whose dispatch would cost a small call much of its time.
 
     Whoever watches must see one operator, and would miss what a kernel writes. Fake, meta and batched tensors
     have no memory to point a kernel at.
@@ -42,14 +32,16 @@ def _is_plain(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or in_dispatch_mode() or in_func_transform():
         return False
     try:
-        return all(
-            t is None or (type(t) in _PLAIN_TYPES and t.data_ptr() and not t.is_neg()) for t in tensors
-        )
+        for t in tensors:
+            if t is not None and (type(t) not in _PLAIN_TYPES or not t.data_ptr() or t.is_neg()):
+                return False
     except RuntimeError:
         return False
+    return True
 
 
 def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, row statistics for the backward pass, and a private copy of the mask."""
     # The mask is copied here, inside the operator, where a compiler cannot optimise that away.
     call = KernelCall(*fields)
     mask_copy = _empty_mask_copy(call)
@@ -62,6 +54,7 @@ def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _backward(upstream: Tensor, output: Tensor, row_stats: Tensor, *fields: Any) -> tuple[Tensor, ...]:
+    """The four gradients."""
     asked = KernelCall(*fields)
     call = asked.without_idle_gradient()
     kernel, _ = choose(call)

@@ -25,6 +25,7 @@ from vitmask.attention.backends.masked_safe.triton.primitives import (
     load_numbers,
     load_rows,
     own_block,
+    precision,
     scaled,
     store_rows,
 )
@@ -75,7 +76,8 @@ def _add_keys(
     grad_scores, _ = grad_scores_of(weights, grad_weights, delta, call, head, rows, columns, QUERIES)
     grad_scores, total, gain = _rounded(grad_scores, total, gain, key.dtype)
     error += tl.sum(grad_scores.to(tl.float32), 1) / gain
-    mean_key = tl.dot(weights.to(key.dtype), key, mean_key, input_precision="tf32")  # it only scales an error
+    coarse: tl.constexpr = precision("tf32")  # the mean key only scales an error
+    mean_key = tl.dot(weights.to(key.dtype), key, mean_key, input_precision=coarse)
     return dot(grad_scores, key, total), gain, mean_key, error
 
 

@@ -2,22 +2,25 @@
 
 import functools
 import math
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from vitmask.attention.backends.masked_safe.kernel import (
     Gradients,
     KernelCall,
+    Memo,
     dropout_rescale,
     dropout_threshold,
     empty_result,
+    maker,
+    result_layout,
     split_scale,
 )
+from vitmask.attention.backends.masked_safe.triton._compat import starter
 from vitmask.attention.backends.masked_safe.triton.backward import (
     bias_gradient_kernel,
     key_gradient_kernel,
@@ -25,7 +28,7 @@ from vitmask.attention.backends.masked_safe.triton.backward import (
 )
 from vitmask.attention.backends.masked_safe.triton.forward import forward_kernel
 from vitmask.attention.backends.masked_safe.triton.masks import survey_kernel
-from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, overrides, tiles_for
+from vitmask.attention.backends.masked_safe.triton.tiling import KERNELS, Tiles, overrides, tiles_for
 
 name = "triton"
 
@@ -36,7 +39,10 @@ _SURVEY_TILES = Tiles(64, 32, 4, 2)
 _BIAS_PROGRAMS = 1024  # enough to fill any GPU several times
 
 _constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
-Grid = tuple[int, int, int]
+_sized_kernels = Memo["SizedKernel"]()
+Tensors = tuple[
+    Tensor, ...
+]  # query, key and value; in the backward pass also the upstream gradient and output
 
 
 class Matrices(NamedTuple):
@@ -46,6 +52,7 @@ class Matrices(NamedTuple):
     batch_stride: int
     head_stride: int
     row_stride: int
+    column_stride: int  # always 1
 
 
 class Mask(NamedTuple):
@@ -89,22 +96,7 @@ class Attention(NamedTuple):
     IS_CAUSAL: Any
 
 
-class Launcher:
-    """Starts kernels for calls of one layout, and remembers the compiled ones.
-
-    To find them, Triton would inspect every argument at every launch, which is slow.
-    """
-
-    def __init__(self) -> None:
-        self.compiled: dict[tuple[Any, Tiles], Any] = {}
-
-    def __call__(self, kernel: Any, grid: Grid, tiles: Tiles, *arguments: Any) -> None:
-        own, step, warps, stages, registers = tiles
-        if (compiled := self.compiled.get((kernel.fn, tiles))) is not None:
-            compiled[grid](*arguments, own, step)
-        else:
-            options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
-            self.compiled[kernel.fn, tiles] = kernel[grid](*arguments, own, step, **options)
+_matrices, _attention = maker(Matrices), maker(Attention)
 
 
 def refusal(call: KernelCall) -> str | None:
@@ -122,101 +114,170 @@ def refusal(call: KernelCall) -> str | None:
 
 
 def forward(call: KernelCall) -> tuple[Tensor, Tensor]:
-    output = empty_result(call.query, call.value.shape[3])
-    stats = output.new_empty((*output.shape[:3], 2), dtype=torch.float32)
-    tiles = _tiles("forward", call)
-    launch = _launcher(call)
-    with _on_device_of(output):
-        attention = _attention(launch, call, tiles.step, tiles.step)
-        launch(forward_kernel, _blocks(output, tiles), tiles, attention, _matrices(output), stats)
-    return output, stats
+    return for_calls_like(call).forward(call)
 
 
 def backward(call: KernelCall, upstream: Tensor, output: Tensor, row_stats: Tensor) -> Gradients:
-    grad_query, grad_key, grad_value = map(empty_result, call[:3])
-    deltas = row_stats.new_empty(row_stats.shape[:3])
-    of_queries, of_keys = _tiles("query_gradient", call), _tiles("key_gradient", call)
-    launch = _launcher(call, upstream, output, row_stats)
-    with _on_device_of(output):
-        attention = _attention(launch, call, of_queries.step, of_keys.step)
-        shared = attention, _readable(upstream), row_stats.contiguous(), deltas
-        own = _readable(output), _matrices(grad_query)
-        launch(query_gradient_kernel, _blocks(grad_query, of_queries), of_queries, *shared, *own)
-        own = _matrices(grad_key), _matrices(grad_value)
-        launch(key_gradient_kernel, _blocks(grad_key, of_keys), of_keys, *shared, *own)
-        grad_mask = _bias_gradient(launch, call, *shared) if call.mask_needs_grad else None
-    return grad_query, grad_key, grad_value, grad_mask
+    return for_calls_like(call).backward(call, upstream, output, row_stats)
 
 
-def _launcher(call: KernelCall, *others: Tensor) -> Launcher:
-    """The launcher for all that Triton specialises on: the options, and each tensor's sizes and alignment."""
-    tensors = call.query, call.key, call.value, call.mask, call.seeds, *others
-    layouts = [None if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for t in tensors]
-    options = call.query.get_device(), call.dropout_p, call.is_causal, *overrides.items()
-    return _launcher_for(options, *layouts)
+def for_calls_like(call: KernelCall) -> "SizedKernel":
+    query, mask = call.query, call.mask is None or (call.mask.dtype, call.mask.shape)
+    sizes = query.device, query.dtype, query.shape, call.value.shape, mask, call[5:]
+    if sizes not in _sized_kernels:
+        _sized_kernels[sizes] = SizedKernel(query.get_device())
+    return _sized_kernels[sizes]
 
 
-@functools.lru_cache(maxsize=1024)
-def _launcher_for(*key: Hashable) -> Launcher:
-    return Launcher()
+class SizedKernel:
+    """This kernel for calls that differ only in their strides. It keeps a `Launcher` for each layout."""
+
+    name, refusal = name, staticmethod(refusal)
+
+    def __init__(self, device: int) -> None:
+        self.device, self.launchers = device, Memo[Launcher]()
+
+    def forward(self, call: KernelCall) -> tuple[Tensor, Tensor]:
+        return self._run(Launcher.forward, call, call[:3], None)
+
+    def backward(self, call: KernelCall, upstream: Tensor, output: Tensor, row_stats: Tensor) -> Gradients:
+        return self._run(Launcher.backward, call, (*call[:3], upstream, output), _unbroken(row_stats))
+
+    def _run(self, one_pass: Any, call: KernelCall, tensors: Tensors, stats: Tensor | None) -> Any:
+        layout: list[Any] = [*overrides.items()]
+        for tensor in tensors:
+            layout += tensor.stride(), tensor.data_ptr() % 16
+        if (launcher := self.launchers.get(key := tuple(layout))) is None:
+            if not all(map(_is_readable, tensors)):
+                copies = tuple(t if _is_readable(t) else empty_result(t).copy_(t) for t in tensors)
+                return self._run(one_pass, call, copies, stats)
+            launcher = self.launchers[key] = Launcher(call, tensors)
+        if self.device < 0 or self.device == torch.cuda.current_device():
+            return one_pass(launcher, call, tensors, stats)
+        with torch.cuda.device(self.device):
+            return one_pass(launcher, call, tensors, stats)
 
 
-def _bias_gradient(launch: Launcher, call: KernelCall, *arguments: Any) -> Tensor:
-    assert call.mask is not None
-    tiles, (batch, heads, queries, _) = _tiles("bias_gradient", call), call.query.shape
-    counts = batch, heads, math.ceil(queries / tiles.own), math.ceil(call.key.shape[2] / tiles.step)
-    owned = tuple(1 if size == 1 else count for size, count in zip(call.mask.shape, counts, strict=True))
-    shared = tuple(count // own for count, own in zip(counts, owned, strict=True))
-    parts = min(math.prod(shared), math.ceil(_BIAS_PROGRAMS / math.prod(owned)))
-    sums = call.mask.new_empty((parts, *call.mask.shape), dtype=torch.float32)
-    launch(bias_gradient_kernel, (math.prod(owned), parts, 1), tiles, *arguments, sums, owned, shared)
-    return sums.sum(0) if parts > 1 else sums[0]
+class Launcher:
+    """The passes for calls of one layout. It keeps all that does not depend on where their tensors lie.
+
+    A small ViT waits for the host, and Triton would inspect every argument of every launch to find its code.
+    """
+
+    def __init__(self, call: KernelCall, tensors: Tensors) -> None:
+        (batch, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
+        self.strides = [tensor.stride() for tensor in tensors]
+        self.sizes = (
+            heads, queries, keys, *_scales(call.scale, call.query.dtype),
+            *map(tl.constexpr, (width, value_width, call.is_causal)),
+        )  # fmt: skip
+        self.output, self.rows = result_layout(call.query, value_width), (batch, heads, queries)
+        self.gradients = [result_layout(tensor) for tensor in call[:3]]
+        tiles = {kernel: tiles_for(kernel, call.query.dtype, max(width, value_width)) for kernel in KERNELS}
+
+        def over(length: int, kernel: Any, tiles: Tiles) -> Launch:
+            return Launch(kernel, (batch * heads * math.ceil(length / tiles.own), 1, 1), tiles)
+
+        self.attend = over(queries, forward_kernel, tiles["forward"])
+        self.to_queries = over(queries, query_gradient_kernel, tiles["query_gradient"])
+        self.to_keys = over(keys, key_gradient_kernel, tiles["key_gradient"])
+        if call.mask is None:
+            return
+        blocks = math.prod(call.mask.shape[:2]) * math.ceil(max(queries, keys) / _SURVEY_TILES.own)
+        self.survey = Launch(survey_kernel, (blocks, 2, 1), _SURVEY_TILES)
+        own, step = tiles["bias_gradient"][:2]
+        counts = batch, heads, math.ceil(queries / own), math.ceil(keys / step)
+        owned = tuple(1 if size == 1 else count for size, count in zip(call.mask.shape, counts, strict=True))
+        shared = tuple(count // own for count, own in zip(counts, owned, strict=True))
+        parts = min(math.prod(shared), math.ceil(_BIAS_PROGRAMS / math.prod(owned)))
+        self.to_bias = Launch(bias_gradient_kernel, (math.prod(owned), parts, 1), tiles["bias_gradient"])
+        self.bias_tiles = owned, shared
+
+    def forward(self, call: KernelCall, tensors: Tensors, _: None) -> tuple[Tensor, Tensor]:
+        shape, strides = self.output
+        output = call.query.new_empty_strided(shape, strides)
+        stats = output.new_empty(*self.rows, 2, dtype=torch.float32)
+        attention = self._attention(call, tensors, self.attend, self.attend)
+        self.attend(attention, _matrices((output, *strides)), stats)
+        return output, stats
+
+    def backward(self, call: KernelCall, tensors: Tensors, stats: Tensor) -> Gradients:
+        (upstream, output), (of_query, of_key, of_value) = tensors[3:], self.gradients
+        grad_query = upstream.new_empty_strided(*of_query)
+        grad_key, grad_value = upstream.new_empty_strided(*of_key), upstream.new_empty_strided(*of_value)
+        attention = self._attention(call, tensors, self.to_queries, self.to_keys)
+        shared = attention, _matrices((upstream, *self.strides[3])), stats, stats.new_empty(*self.rows)
+        self.to_queries(*shared, _matrices((output, *self.strides[4])), _matrices((grad_query, *of_query[1])))
+        self.to_keys(*shared, _matrices((grad_key, *of_key[1])), _matrices((grad_value, *of_value[1])))
+        if call.mask is None or not call.mask_needs_grad:
+            return grad_query, grad_key, grad_value, None
+        sums = stats.new_empty(parts := self.to_bias.grid[1], *call.mask.shape)
+        self.to_bias(*shared, sums, *self.bias_tiles)
+        return grad_query, grad_key, grad_value, sums.sum(0) if parts > 1 else sums[0]
+
+    def _attention(
+        self, call: KernelCall, tensors: Tensors, over_keys: "Launch", over_queries: "Launch"
+    ) -> Attention:
+        """The kernels' view of the call, with its mask surveyed for the steps of these two."""
+        (query, key, value), (mask, seeds, rate) = tensors[:3], call[3:6]
+        strides, drop = self.strides, None
+        inputs = (
+            _matrices((query, *strides[0])),
+            _matrices((key, *strides[1])),
+            _matrices((value, *strides[2])),
+        )
+        if seeds is not None:
+            drop = Dropout(_unbroken(seeds), dropout_threshold(rate), dropout_rescale(rate))
+        if mask is None:
+            return _attention((*inputs, None, drop, *self.sizes))
+        queries, keys = self.sizes[1:3]
+        segments = _segment(keys, over_keys.tiles.step), _segment(queries, over_queries.tiles.step)
+        surveyed = _mask(mask, max(queries, keys), *segments)
+        self.survey(_attention((*inputs, surveyed, drop, mask.shape[1], *self.sizes[1:])))
+        return _attention((*inputs, surveyed, drop, *self.sizes))
 
 
-def _attention(launch: Launcher, call: KernelCall, key_step: int, query_step: int) -> Attention:
-    """The kernels' view of the call, with its mask surveyed for steps of these sizes."""
-    (_, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
-    drop = mask = None
-    if call.seeds is not None:
-        rate = call.dropout_p
-        drop = Dropout(call.seeds.contiguous(), dropout_threshold(rate), dropout_rescale(rate))
-    if call.mask is not None:
-        mask = _mask(call.mask, max(queries, keys), _segment(keys, key_step), _segment(queries, query_step))
-    query, key, value = map(_readable, call[:3])
-    attention = Attention(
-        query, key, value, mask, drop, heads, queries, keys, *_scales(call.scale, call.query.dtype),
-        _constant(width), _constant(value_width), _constant(call.is_causal),
-    )  # fmt: skip
-    if call.mask is not None:
-        mask_batch, mask_heads = call.mask.shape[:2]
-        grid = mask_batch * mask_heads * math.ceil(max(queries, keys) / _SURVEY_TILES.own), 2, 1
-        launch(survey_kernel, grid, _SURVEY_TILES, attention._replace(heads=mask_heads))
-    return attention
+class Launch:
+    """One kernel on one grid. Triton finds its code at the first call, and is not asked again."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, int, int], tiles: Tiles) -> None:
+        self.kernel, self.grid, self.tiles = kernel, grid, tiles
+        self.start: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        own, step, warps, stages, registers = self.tiles
+        if self.start is not None:
+            self.start(*arguments, own, step)
+            return
+        options = {"num_warps": warps, "num_stages": stages} | ({} if is_hip() else {"maxnreg": registers})
+        if (compiled := self.kernel[self.grid](*arguments, own, step, **options)) is not None:
+            self.start = starter(compiled, self.grid)  # the interpreter compiles nothing
 
 
 def _mask(mask: Tensor, length: int, key_segment: int, query_segment: int) -> Mask:
     batch, heads, rows, columns = mask.shape
     is_bias = mask.is_floating_point()
-    entries = mask if is_bias else mask.view(torch.uint8)
     if rows > 1 and columns > 1 and (columns % 16 or not is_bias):
         # To be loaded ahead, as vectors, rows must be aligned, and entries wider than a byte.
         dtype = mask.dtype if is_bias else torch.int16
         entries = mask.new_zeros((batch, heads, rows, columns + -columns % 16), dtype=dtype)
         entries[..., :columns] = mask
+    else:
+        entries = _unbroken(mask if is_bias else mask.view(torch.uint8))
     survey = mask.new_empty((batch, heads, 4, length + -length % 16), dtype=torch.int32)
     return Mask(
-        _matrices(entries.contiguous()), entries.shape[3], _matrices(survey), key_segment, query_segment,
+        _broadcasting(entries), entries.shape[3], _broadcasting(survey), key_segment, query_segment,
         _constant(rows > 1), _constant(columns > 1), _constant(is_bias),
         _constant(torch.finfo(mask.dtype).min if is_bias else 0),
     )  # fmt: skip
 
 
+@functools.lru_cache(maxsize=1024)
 def _segment(length: int, step: int) -> int:
     """log2 of the smallest size that holds whole steps, and cuts the length into at most 32 segments."""
     return (max(math.ceil(length / 32), step, _SURVEY_TILES.step) - 1).bit_length()
 
 
-@functools.lru_cache(maxsize=64)
 def _scales(scale: float, dtype: torch.dtype) -> tuple[float, float]:
     if abs(scale) < 2**-100:
         return float(scale), 1.0
@@ -225,27 +286,20 @@ def _scales(scale: float, dtype: torch.dtype) -> tuple[float, float]:
     return math.copysign(exact, scale), float(rest)
 
 
-def _readable(tensor: Tensor) -> Matrices:
-    """The tensor as the kernels read it: in unbroken rows, with strides as well aligned as their width."""
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether its rows are unbroken, its start is aligned, and its strides are as aligned as its width."""
     (_, _, rows, width), (by_batch, by_head, by_row, by_column) = tensor.shape, tensor.stride()
-    if by_column != 1 or (by_batch | by_head | by_row) % math.gcd(width, 8) or rows * by_row > _MAX_OFFSET:
-        return _matrices(tensor.clone(memory_format=torch.contiguous_format))
-    return Matrices(tensor, by_batch, by_head, by_row)
+    is_aligned = not tensor.data_ptr() % 16 and not (by_batch | by_head | by_row) % math.gcd(width, 8)
+    return by_column == 1 and is_aligned and rows * by_row <= _MAX_OFFSET
 
 
-def _matrices(tensor: Tensor) -> Matrices:
-    (batch, heads, _, _), (by_batch, by_head, by_row, _) = tensor.shape, tensor.stride()
-    return Matrices(tensor, by_batch if batch > 1 else 0, by_head if heads > 1 else 0, by_row)
+def _unbroken(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, in one aligned piece of memory."""
+    is_so = tensor.is_contiguous() and not tensor.data_ptr() % 16
+    return tensor if is_so else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _tiles(kernel: str, call: KernelCall) -> Tiles:
-    return tiles_for(kernel, call.query.dtype, max(call.query.shape[3], call.value.shape[3]))
-
-
-def _blocks(result: Tensor, tiles: Tiles) -> Grid:
-    batch, heads, length, _ = result.shape
-    return batch * heads * math.ceil(length / tiles.own), 1, 1
-
-
-def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    return torch.cuda.device(tensor.get_device()) if tensor.is_cuda else nullcontext()
+def _broadcasting(unbroken: Tensor) -> Matrices:
+    batch, heads, rows, columns = unbroken.shape
+    size = rows * columns
+    return _matrices((unbroken, heads * size if batch > 1 else 0, size if heads > 1 else 0, columns, 1))

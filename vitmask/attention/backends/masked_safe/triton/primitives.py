@@ -9,6 +9,7 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 QUERIES, KEYS = tl.constexpr(0), tl.constexpr(1)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -100,10 +101,16 @@ def load_numbers(vector: tl.tensor, positions: tl.tensor, length: tl.tensor, EDG
     return tl.load(vector + positions, positions < length, other=0) if EDGE else tl.load(vector + positions)
 
 
+@triton.constexpr_function
+def precision(on_nvidia: str) -> str:
+    """How float32 is multiplied. Most of AMD's GPUs have no TF32."""
+    return "ieee" if is_hip() else on_nvidia
+
+
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """total + left @ right. float32 takes three TF32 products, as in torch's fused kernel: one is coarse."""
-    return tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3")
+    return tl.dot(left.to(right.dtype), right, total, input_precision=precision("tf32x3"))
 
 
 @triton.jit

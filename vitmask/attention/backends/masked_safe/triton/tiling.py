@@ -15,7 +15,8 @@ class Tiles(NamedTuple):
     registers: int | None = 255  # for each thread. With None, ptxas may spill a few to fit one more program.
 
 
-# For heads up to 64 wide, and for wider ones. They are chosen so that tested variants spill no register.
+# For heads up to 64 wide, and for wider ones. Tested variants spill no register on sm_80 and sm_90, and fit
+# into the 99 KB of shared memory that RTX cards have.
 _HALF = {
     "forward": (Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3)),
     "query_gradient": (Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 3)),
@@ -23,11 +24,12 @@ _HALF = {
     "bias_gradient": (Tiles(64, 32, 4, 3), Tiles(32, 16, 4, 3)),
 }
 _FLOAT32 = {
-    "forward": (Tiles(32, 16, 4, 3), Tiles(16, 32, 8, 3)),
+    "forward": (Tiles(32, 16, 4, 3), Tiles(16, 32, 8, 2)),
     "query_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 16, 8, 3)),
     "key_gradient": (Tiles(16, 32, 4, 3), Tiles(16, 16, 8, 3)),
     "bias_gradient": (Tiles(16, 32, 4, 3, None), Tiles(16, 32, 4, 3, None)),
 }
+KERNELS = tuple(_HALF)
 overrides: dict[str, Tiles] = {}  # by kernel: the other sizes that `make gpu` and the tests try
 
 
