@@ -5,8 +5,9 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -18,8 +19,10 @@ from vitmask.distributed.processes import Child, Ending, wait_for_any
 from vitmask.distributed.signals import StopSignals
 from vitmask.errors import ConfigError, Interrupted, RunError
 from vitmask.failures import FailedElsewhere, Failure
+from vitmask.runs.commands import for_shell
 from vitmask.settings import TrainerSettings
 from vitmask.sweeps.jobs import Job
+from vitmask.targets import import_and_freeze
 from vitmask.terminal import WARNINGS_FILE, duration, printable, say, send_output_to, warn
 from vitmask.training.startup import import_task
 
@@ -33,46 +36,54 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 class JobQueue:
     """Takes a sweep's jobs over all its rounds, and notes which fail. `parallel` is `sweep.parallel`."""
 
-    def __init__(self, directory: Path, parallel: int | Literal["auto"]) -> None:
+    def __init__(self, directory: Path, parallel: int | Literal["auto"] | None) -> None:
         self.failures: list[str] = []
         self._logs, self._parallel = directory.absolute() / "logs", parallel
         self._waiting: list[Job] = []
-        self._slots: list[Slot] = []  # chosen once, so that every round has the same threads
+        self._slots: list[Slot] | None = None  # chosen once, so that every round has the same threads
 
     def submit(self, job: Job) -> float | None:
-        """Run the job and return its top-1. In a parallel sweep, keep it for `run_waiting` instead."""
+        """Run the job and return its top-1. If jobs may go side by side, keep it for `run_waiting`."""
         if self._parallel != 1:
             self._waiting.append(job)
             return None
-        try:
-            return job.run()
-        except FailedElsewhere as error:
-            self.failures.append(f"{job.path}. {_cause(error.failure)}")
-            return None
+        return self._run_here(job)
 
     def run_waiting(self) -> None:
         """Run the kept jobs side by side. A stop signal stops those that run, and starts no more."""
         jobs, self._waiting = self._waiting, []
         if not jobs:
             return
-        slots = self._slots = self._slots or self._find_slots(jobs)
+        _prepare_for_forks(jobs)
+        slots = self._slots = self._find_slots(jobs) if self._slots is None else self._slots
+        if not slots:
+            for job in jobs:
+                with _as_composed(job):
+                    self._run_here(job)
+            return
         say(f"{len(jobs)} jobs, {len(slots)} at a time on {slots[0]} each. Their output: {self._logs}")
         self._logs.mkdir(parents=True, exist_ok=True)
-        _prepare_for_forks(on_cpu=not slots[0].gpus)
         with (
             StopSignals() as signals,
             _Display(len(jobs)) as display,
             tempfile.TemporaryDirectory() as scratch,
         ):
             signals.defer()
-            if stopped_by := self._run_side_by_side(jobs, signals, display, Path(scratch)):
+            if stopped_by := self._run_side_by_side(jobs, slots.copy(), signals, display, Path(scratch)):
                 raise Interrupted(stopped_by)
 
+    def _run_here(self, job: Job) -> float | None:
+        try:
+            return job.run()
+        except FailedElsewhere as error:
+            self.failures.append(f"{job.path}. {_cause(error.failure)}")
+            return None
+
     def _run_side_by_side(
-        self, jobs: list[Job], signals: StopSignals, display: "_Display", scratch: Path
+        self, jobs: list[Job], free: "list[Slot]", signals: StopSignals, display: "_Display", scratch: Path
     ) -> int:
         """Returns the signal that stopped the jobs, or 0."""
-        free, stopped_by = list(self._slots), 0
+        stopped_by = 0
         running: list[_JobProcess] = []
         try:
             while running or (jobs and not stopped_by):
@@ -100,6 +111,8 @@ class JobQueue:
         return stopped_by
 
     def _find_slots(self, jobs: list[Job]) -> "list[Slot]":
+        if self._parallel is None:
+            return import_and_freeze("vitmask.sweeps.room").safe_slots(jobs)
         from vitmask.distributed.resources import find_slots
 
         trainers = []
@@ -113,13 +126,13 @@ class JobQueue:
         return slots
 
 
-def _prepare_for_forks(*, on_cpu: bool) -> None:
+def _prepare_for_forks(jobs: list[Job]) -> None:
     """Do once what every job would repeat. The C kernel compiles on a core that the imports leave idle."""
-    from vitmask.attention.backends.masked_safe.cpu.launch import library
-
+    torch = import_and_freeze("torch")
+    kernel = import_and_freeze("vitmask.attention.backends.masked_safe.cpu.launch")
     with ThreadPoolExecutor() as pool:
-        if on_cpu:
-            pool.submit(library, "fma")  # if it fails, a job that needs it tries again and says why
+        if not torch.cuda.device_count() or jobs[0].config["trainer"].get("accelerator") == "cpu":
+            pool.submit(kernel.library, "fma")  # if it fails, a job that needs it tries again and says why
         import_task("train")
 
 
@@ -151,10 +164,23 @@ class _JobProcess(Child):
 
 def _run_job(job: Job, slot: "Slot", log: Path, warnings: Path, signals: StopSignals) -> None:
     send_output_to(log)
-    os.chdir(job.cwd)
-    os.environ.update(job.environment | {WARNINGS_FILE: str(warnings)})
-    slot.enter()
-    job.run()
+    with _as_composed(job):
+        os.environ[WARNINGS_FILE] = str(warnings)
+        slot.enter()
+        job.run()
+
+
+@contextmanager
+def _as_composed(job: Job) -> Iterator[None]:
+    """A block with the working directory and the variables that Hydra gave the job."""
+    before = dict(os.environ)
+    os.environ.update(job.environment)
+    try:
+        with chdir(job.cwd):
+            yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 class _Display:
@@ -214,9 +240,8 @@ class _Display:
         if ending.failure:
             self._say(f"{place} failed. {_cause(ending.failure)} See {process.log}", "red")
         elif ending.signum:
-            self._say(
-                f"{place}: stopped. The same command with hydra.sweep.dir={process.log.parents[1]} goes on."
-            )
+            where = for_shell("hydra.sweep.dir", process.log.parents[1])
+            self._say(f"{place}: stopped. The same command with {where} goes on.")
         else:
             score = "finished" if (top1 := process.job.top1()) is None else f"top-1 {top1:.2f}%"
             self._say(f"{place}: {score} ({duration(time.monotonic() - process.started)})")

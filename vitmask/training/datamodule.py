@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import psutil
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
@@ -86,10 +85,7 @@ class ImageDataModule(LightningDataModule):
         size, dataset, self.device = self.settings.batch_size, self.dataset, device
         resources, splits = RankResources.measure(per_node), dataset.splits()
         if dataset.train is not None and self._is_from_files:
-            # Other jobs may run on the cores that this rank lacks, and want their part of the memory.
-            own = psutil.virtual_memory().total * resources.cores / (os.cpu_count() or 1)
-            images = sum(len(split.labels) for split in splits.values())
-            per_image = _SHARE_FOR_IMAGES * min(own, resources.memory) / images
+            per_image = _SHARE_FOR_IMAGES * resources.memory / sum(len(s.labels) for s in splits.values())
             splits = {name: kept_if_it_fits(split, per_image) for name, split in splits.items()}
         if dataset.train is not None:
             require_even_split(size, world, accumulate)
