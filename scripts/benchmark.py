@@ -11,12 +11,15 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # it runs from a chec
 # The function of each, which is imported only to be run, and its summary.
 BENCHMARKS = {
     "attention": ("attention:attention", "masked_safe against fused SDPA; needs only torch"),
+    "host": ("host:host", "what a call of the Triton kernel costs the host, against SDPA"),
     "handwritten": ("handwritten:handwritten", "Swin-T and vit-pytorch steps, swapped against stock"),
     "loader": ("data:loader", "images per second on one core, against timm's pipeline"),
     "index": ("data:index", "the index of a generated tree as large as ImageNet"),
     "train": ("training:train", "ViT-S/16 steps and whole runs, against bare timm loops"),
     "watch": ("training:watched_loop", "what watch adds to a plain loop"),
-    "sweep": ("training:sweep", "the README's sweep side by side, against its jobs in turn"),
+    "startup": ("answers:startup", "from the command to the first step, against another checkout"),
+    "step": ("answers:step", "steps of small ViTs, against another checkout and a large matrix product"),
+    "sweep": ("answers:sweep", "a sweep of 12 runs, against another checkout or its jobs in turn"),
     "scale": ("scale:scale", "time and memory at ten times the batch, length and run"),
 }
 
@@ -37,8 +40,12 @@ def main() -> None:
         if name == "handwritten":
             add("--dtype", choices=["float32", "bf16"], help="default: bf16 on a GPU, float32 on a CPU")
             add("--only", choices=["swin_t", "vit_224", "vit_448", "memory"], help="one part of it")
-        if name == "sweep":
-            add("--peer", type=Path, metavar="DIR", help="compare with the same sweep in another checkout")
+        if name == "attention":
+            add("--small", action="store_true", help="only the 65 tokens of a small ViT, in float32")
+        if name == "step":
+            add("--attention", metavar="NAME", help="default: sdpa")
+        if name in ("startup", "step", "sweep"):
+            add("--peer", type=Path, metavar="DIR", help="the other checkout, such as that of a release")
     options = vars(parser.parse_args())
     (function, _), as_json = BENCHMARKS[options.pop("benchmark")], options.pop("json", False)
     ratios = pkgutil.resolve_name(f"benchmarks.{function}")(**options)

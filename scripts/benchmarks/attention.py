@@ -53,13 +53,16 @@ def kernel_of(call: Arguments) -> str:
     return node.kernel
 
 
-def attention(rounds: int = 11) -> dict[str, float]:
+def attention(rounds: int = 11, small: bool = False) -> dict[str, float]:
+    print(describe_machine())
+    ratios = _small_vit(3 * rounds)
+    if small:
+        return ratios
     print(
-        f"{describe_machine()}\nForward and backward, {HEADS} heads of {WIDTH}; medians of {rounds} rounds\n"
+        f"\nForward and backward, {HEADS} heads of {WIDTH}; medians of {rounds} rounds\n"
         f"\n{'':26}{'masked_safe':>17}{'SDPA':>17}{'textbook':>17}{'speed':>8}{'memory':>8}"
         "  kernel, share of product rate"
     )
-    ratios: dict[str, float] = {}
     for dtype in ("bf16", "float32"):
         rate = product_rate(DTYPES[dtype])
         for tokens, options in _OPTIONS_BY_TOKENS.items():
@@ -70,6 +73,19 @@ def attention(rounds: int = 11) -> dict[str, float]:
     ours, sdpa = in_turns(works, rounds).values()
     print(f"\nOne token takes the host {ours.median * 1e6:.0f} µs, and in SDPA {sdpa.median * 1e6:.0f} µs")
     return ratios | {"host": ours.speed_over(sdpa)}
+
+
+def _small_vit(rounds: int) -> dict[str, float]:
+    """125 images of 65 tokens, with 4 heads of 32: as timm's projection lays them out, and apart."""
+    fused = torch.randn(125, 65, 3, 4, 32, device=DEVICE).permute(2, 0, 3, 1, 4)
+    ratios = {}
+    for layout, tensors in {"fused": fused, "apart": fused.contiguous()}.items():
+        call = {name: tensors[i].requires_grad_() for i, name in enumerate(("query", "key", "value"))}
+        works = {name: forward_and_backward(backend, call) for name, backend in _CONTESTANTS.items()}
+        ours, sdpa = in_turns(works, rounds).values()
+        speed = ratios[f"float32_65_{layout}"] = ours.speed_over(sdpa)
+        print(f"125x65 float32, heads of 32, {layout}: {ours}, SDPA {sdpa} {speed:7.2f}x")
+    return ratios
 
 
 def _one_row(tokens: int, dtype: str, option: str, rate: float, rounds: int) -> dict[str, float]:

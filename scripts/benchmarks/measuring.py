@@ -77,11 +77,11 @@ def in_turns(
 def _seconds(work: Work, repeats: int, clock: Clock) -> float:
     synchronise = torch.cuda.synchronize if ON_GPU else lambda: None
     synchronise()
-    started = clock()
+    begun = clock()
     for _ in range(repeats):
         work()
     synchronise()
-    return (clock() - started) / repeats
+    return (clock() - begun) / repeats
 
 
 def peak_bytes(work: Work) -> int:
@@ -130,14 +130,26 @@ def describe_machine(device: str = DEVICE.type) -> str:
     return f"{processor}, {bf16}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
-def vitmask(*arguments: object, checkout: Path = CHECKOUT) -> float:
-    """Run the command as a user does. Returns the seconds that it took."""
+@contextmanager
+def started(*arguments: object, checkout: Path = CHECKOUT) -> Iterator[subprocess.Popen[bytes]]:
+    """The command, run as a user runs it. The block ends when it has, and a failure ends the benchmark."""
     env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    command, started = [sys.executable, "-m", "vitmask", *map(str, arguments)], time.perf_counter()
-    result = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stdout + result.stderr)
-    return time.perf_counter() - started
+    env |= {"PYTHONPATH": str(checkout.absolute()), "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-m", "vitmask", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen(command, cwd=checkout, env=env, stdout=output, stderr=output) as process:
+            yield process
+        if process.returncode:
+            output.seek(0)
+            sys.exit(output.read())
+
+
+def vitmask(*arguments: object, checkout: Path = CHECKOUT) -> float:
+    """Run the command. Returns the seconds that it took."""
+    begun = time.perf_counter()
+    with started(*arguments, checkout=checkout):
+        pass
+    return time.perf_counter() - begun
 
 
 def rows_of(path: Path) -> list[dict[str, Any]]:

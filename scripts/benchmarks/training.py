@@ -1,4 +1,4 @@
-"""Training's speed: ViT-S/16 against bare timm loops, what `watch` adds, and the README's sweep."""
+"""Training's speed: ViT-S/16 against bare timm loops, and what `watch` adds."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.data import link_dataset, photo_files
 from benchmarks.measuring import (
-    CHECKOUT,
     CORES,
     DEVICE,
     ON_GPU,
@@ -35,7 +34,6 @@ _BATCH, _STEPS, _WORKERS = (256, 100, min(12, CORES)) if ON_GPU else (8, 20, 0)
 # Where bf16 is emulated, its products take ten times as long and hide everything else.
 _DTYPE = torch.bfloat16 if ON_GPU or cpu_has_bf16() else torch.float32
 _MICRO = {"img_size": 28, "patch_size": 7, "embed_dim": 64, "depth": 4, "num_heads": 4}
-_SWEEP = ["train", "-m", "attention=sdpa,reference,masked_safe,control", "seed=0,1,2"]
 
 
 def train(rounds: int = 9, images: Path | None = None, emulated_bf16: bool = False) -> dict[str, float]:
@@ -167,24 +165,3 @@ def _share_of_watch(sizes: dict[str, Any], *, steps: int, batch: int) -> float:
                 marks.append(time.perf_counter())
                 watched.log({"train/loss": loss}, step=step)
         return (time.perf_counter() - started) / (sum(marks[1::2]) - sum(marks[::2])) - 1
-
-
-def sweep(rounds: int = 1, peer: Path | None = None) -> dict[str, float]:
-    """The README's sweep side by side, up to its report: against its jobs in turn, or against `peer`."""
-
-    def seconds(checkout: Path, parallel: object) -> float:
-        with scratch_folder() as folder:
-            options = f"sweep.parallel={parallel}", f"hydra.sweep.dir={folder / 'sweep'}"
-            return vitmask(*_SWEEP, *options, checkout=checkout)
-
-    print(describe_machine())
-    name, rival = (f"in {peer}", (peer, "auto")) if peer else ("in turn", (CHECKOUT, 1))
-    ratios = []
-    for number in range(rounds):
-        if number % 2:  # a shared machine's speed drifts over minutes
-            ours, theirs = seconds(CHECKOUT, "auto"), seconds(*rival)
-        else:
-            theirs, ours = seconds(*rival), seconds(CHECKOUT, "auto")
-        ratios.append(theirs / ours)
-        print(f"12 runs: {ours:.0f} s side by side, {theirs:.0f} s {name}, {ratios[-1]:.2f}x")
-    return {"sweep": median(ratios)}
