@@ -120,5 +120,6 @@ def _shapes_for(name: str) -> list[str]:
 def _stand_in(secret: str) -> str:
     if len(secret) >= 10 or (len(secret) >= 6 and not re.fullmatch(r"[a-z]+|[\d.]+", secret)):
         _seen.add(secret)  # a plain word would be hidden where it means something else
-    names = sorted(name for name, text in os.environ.items() if text == secret and name.isidentifier())
+    holders = (name for name, text in os.environ.items() if text == secret and name.isidentifier())
+    names = sorted(name for name in holders if len(secret) >= 6 or _shapes_for(name))  # or it may be chance
     return f"${{oc.env:{max(names, key=lambda name: _is_secret(name, secret))}}}" if names else REDACTED

@@ -74,6 +74,8 @@ def register_stored(
         config[typed.partition(".")[0]][_OVERRIDDEN_BY[typed]] = None
     if not resuming and logger["group"] == run.path.absolute().parent.name:  # the old sweep's
         logger["group"] = None
+    if not resuming and "data.root" in line.keys:  # new data is never read as an earlier release did
+        config["data"].pop("legacy_reading", None)
     if scoring:
         _keep_for_scoring(config, line)
     for group in (*GROUPS.keys() & line.keys, *without):
