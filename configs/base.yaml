@@ -29,9 +29,10 @@ data:  # with _target_, any other key goes to it
   name: sample
   _target_: null  # your own function, which returns a training and a validation Dataset
   root: null
-  val_split: null  # the folder to validate on; null: val, or else test
+  val_split: null  # the folder to validate on; null: val, or else test, or else a tenth of the training images
   val_fraction: null  # validate on this share of each class of the training images, chosen by subset_seed
   sample_val_images: null  # validate on the first N of the sample's 10,000; runs of version 0.2 have 1000
+  label_column: null  # the column of a label file that holds the class; null: the only one that can
   classes: null  # the first N classes, or a list of them
   classes_are_indices: false  # true: numeric class names are the indices of the loaded head's outputs
   train_fraction: 1.0  # the share of each class to train on
@@ -43,6 +44,9 @@ data:  # with _target_, any other key goes to it
   interpolation: null
   mean: null
   std: null
+  exif_orientation: null  # turn images upright; null: all but ImageNet's own under data=imagenet
+  white_level: null  # of images with more than 8 bits, such as 4095; null: what holds the brightest of all
+  legacy_reading: false  # read images, labels and splits as 0.2 did, which its stored runs need
   max_pixels: 100000000  # a larger image is refused before it is decoded
   max_unreadable: 0.01  # the share of training images that may be replaced; three always may
 

@@ -2,10 +2,15 @@
 
 import io
 import json
+import struct
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image
+
+from vitmask.data.factory import open_dataset
+from vitmask.settings import DataSettings
 
 WNIDS = ["n01440764", "n02102040", "n03888257"]  # ImageNet's classes 0, 217 and 701
 DESCRIPTIONS = ["tench, Tinca tinca", "English springer", "parachute"]
@@ -21,6 +26,27 @@ def picture(seed, size=(40, 30), label=0):
 def encoded(image, format="JPEG", **options):
     image.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
+
+
+def png16(values):
+    """A PNG of (H, W, C) 16-bit values, which Pillow cannot write."""
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    sealed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(sealed)
+
+
+def tiff16(values, order="<", deflate=False):
+    """The same as an RGB TIFF."""
+    data = values.astype(f"{order}u2").tobytes()
+    data = zlib.compress(data) if deflate else data
+    tags = {256: values.shape[1], 257: len(values), 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 110}
+    tags |= {277: 3, 279: len(data)}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    return start + entries + bytes(4) + data
 
 
 def images(split):
@@ -147,6 +173,12 @@ IN_PLACE = [folders, kaggle, official, half_extracted, shards, tiny_imagenet]
 def on(root):
     """The overrides that train the small model on a folder."""
     return ["data=imagenet", f"data.root={root}", "model=vit_micro"]
+
+
+def opened(root, need_train=True, **data):
+    return open_dataset(
+        DataSettings.parse({"name": "folder", "root": str(root), **data}), need_train=need_train
+    )
 
 
 def labelled(split):

@@ -9,6 +9,16 @@ class ConfigError(VitmaskError):
     """Settings that are wrong, or that do not fit this machine or each other."""
 
 
+class ChosenOnTestError(ConfigError):
+    """Something would choose by the score on a test split that only stands in for a validation split."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} would choose on the test images, since the data has no val/. Validate on a "
+            "share of the training images with data.val_fraction=0.1, or name them with data.val_split=test."
+        )
+
+
 class AttentionError(VitmaskError, ValueError, RuntimeError):
     """A call that a backend cannot serve, or attention that cannot be reached.
 

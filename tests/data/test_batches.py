@@ -13,7 +13,6 @@ from torchvision.transforms import Pad, RandomResizedCrop
 from tests import datasets
 from vitmask.data.batches import Batches, Order
 from vitmask.data.factory import open_sample
-from vitmask.data.files import open_files
 from vitmask.data.transforms import Patching, Preprocessing, Transform
 from vitmask.settings import AugmentSettings
 
@@ -33,7 +32,7 @@ PATCHINGS = [None, Patching(4, 64)]
 
 @pytest.fixture(scope="module")
 def split(tmp_path_factory):
-    return open_files(datasets.folders(tmp_path_factory.mktemp("data")), max_pixels=10**6).train
+    return datasets.opened(datasets.folders(tmp_path_factory.mktemp("data"))).train
 
 
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(1, 3), st.integers(0, 2**40))

@@ -2,14 +2,18 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from tests.datasets import encoded, picture
+from tests.datasets import encoded, picture, png16, tiff16
 from vitmask.data import decoding
-from vitmask.data.decoding import UnreadableImageError, decode
+from vitmask.data.decoding import Decoder, UnreadableImageError
 
 ORANGE = Image.new("RGB", (12, 7), (230, 120, 20))
 GREY = Image.new("L", (12, 7), 90)
+
+
+def decode(content, max_pixels=10**6, **options):
+    return Decoder(max_pixels, **options)(content)
 
 
 def grey_tiff(value, dtype):
@@ -53,18 +57,56 @@ def test_floats_that_overshoot_are_clipped(white):
     assert decode(encoded(image, "TIFF"), 10)[0, :, 0].tolist() == [0, 102, 255]
 
 
-def test_twelve_bits_do_not_turn_black_in_silence(capfd):
-    decoding._warn_of_darkness.cache_clear()
-    assert decode(grey_tiff(4095, np.uint16), 10**6).max() == 15
-    assert "nearly black" in capfd.readouterr().err
+@pytest.mark.parametrize(
+    ("write", "channels"),
+    [
+        *((png16, channels) for channels in (1, 2, 3, 4)),
+        (tiff16, 3),
+        (lambda values: tiff16(values, ">"), 3),
+        (lambda values: tiff16(values, ">", deflate=True), 3),
+    ],
+)
+def test_twelve_bits_in_a_sixteen_bit_file_give_the_picture(write, channels):
+    plain = np.array(picture(0).convert("RGB" if channels > 2 else "L").convert("RGB"))
+    opaque = np.full((30, 40, 1 - channels % 2), 65535)
+    values = np.dstack([(plain[..., : 3 if channels > 2 else 1] * (4095 / 255)).round(), opaque])
+    assert np.array_equal(decode(write(values), white_level=4095), plain)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_each_orientation_is_followed_once(format):
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[0x0112] = orientation
+        content = encoded(picture(0), format, exif=exif)
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert upright.size == ((30, 40) if orientation > 4 else (40, 30))
+        assert np.array_equal(decode(content), upright)
+        assert decoding.traits_of(content, 10**6).turned == (orientation > 1)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "16 bits"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_shape_in_the_alpha_channel_is_the_plain_picture(ink, mode):
+    plain = np.array(picture(0).convert("L"))
+    values = np.dstack([np.full_like(plain, ink), plain if ink else 255 - plain])
+    deep = png16(values.astype(int) * 257)
+    content = deep if mode == "16 bits" else encoded(Image.fromarray(values).convert(mode), "PNG")
+    assert np.array_equal(decode(content), np.dstack([plain] * 3))
+
+
+def test_what_is_hidden_stays_hidden_and_black_and_white_both_show():
+    values = np.array([[[0, 0, 0, 255], [255, 255, 255, 255], [200, 0, 9, 0]]], np.uint8)
+    content = encoded(Image.fromarray(values), "PNG")
+    assert decode(content)[0].tolist() == [[0] * 3, [255] * 3, [128] * 3]
+    assert np.array_equal(decode(content, legacy=True), values[..., :3])
 
 
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
-def test_jpegs_decode_as_pillow_does_and_rotation_is_ignored(subsampling):
+def test_jpegs_decode_as_pillow_does_and_rotation_can_be_ignored(subsampling):
     exif = Image.Exif()
     exif[0x0112] = 6
     content = encoded(picture(0, (83, 50)), subsampling=subsampling, exif=exif)
-    assert np.abs(decode(content, 10**6).astype(int) - np.asarray(Image.open(io.BytesIO(content)))).max() <= 1
+    assert np.abs(decode(content, upright=False).astype(int) - Image.open(io.BytesIO(content))).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -73,8 +115,8 @@ def test_jpegs_decode_as_pillow_does_and_rotation_is_ignored(subsampling):
         (b"", "empty"),
         (b"<html>", "not an image"),
         (encoded(picture(0, (200, 200)))[:-900], "truncated"),
-        (grey_tiff(-1024, np.int32), "neither 8 nor 16 bits"),
-        (grey_tiff(np.nan, np.float32), "neither 8 nor 16 bits"),
+        (grey_tiff(-1024, np.int32), "do not run from 0"),
+        (grey_tiff(np.nan, np.float32), "do not run from 0"),
     ],
     ids=["empty", "html", "cut", "negative", "NaN"],
 )

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests import datasets
 from vitmask.distributed import resources
@@ -19,12 +20,11 @@ GPU = torch.device("cuda")
 def placed(tmp_path, monkeypatch):
     """A data module as rank 0 of a node, with that many cores in sight."""
 
-    def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, limits=(), shared=1e12, **options):
+    def place(visible, ranks=8, variables=(), device=GPU, gigabytes=1000, limits=(), **options):
         others = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
         monkeypatch.setattr(resources, "usable_cores", lambda: visible)
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gigabytes * 10**9))
         monkeypatch.setattr(resources, "_CGROUP", tmp_path / ".cgroup")
-        monkeypatch.setattr(resources, "shared_memory_limit", lambda: shared)
         for name, limit in dict(limits).items():
             datasets.write(tmp_path / ".cgroup" / name, f"{limit}\n".encode())
         data = ImageDataModule(datasets.folders(tmp_path), 224, 1024, **options)
@@ -59,7 +59,6 @@ def placed(tmp_path, monkeypatch):
         pytest.param(
             {"visible": 64, "ranks": 1, "limits": {"memory.max": 16 * 10**9}}, 64, 12, id="a small pod"
         ),
-        pytest.param({"visible": 96, "shared": 64e6}, 12, 1, id="Docker's shared memory"),
         pytest.param({"visible": 96, "device": torch.device("cpu")}, 12, 0, id="a CPU"),
         pytest.param({"visible": 96, "workers": 3}, 12, 3, id="as set"),
     ],
@@ -67,6 +66,24 @@ def placed(tmp_path, monkeypatch):
 def test_each_launcher_gives_a_rank_its_threads_and_workers(placed, launch, threads, workers):
     data = placed(**launch)
     assert (data.cores, data.workers) == (threads, workers)
+
+
+@pytest.mark.parametrize("free", [0, 10**12])
+def test_batches_arrive_when_shared_memory_is_short_or_runs_out(free, monkeypatch):
+    def first_batch(workers):
+        (data := ImageDataModule(workers=workers, augment={"mixup": 1.0})).setup("fit")
+        try:
+            return data.on_device(next(iter(data.train_dataloader())))
+        finally:
+            data.teardown("fit")
+
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", mock.Mock(side_effect=RuntimeError("full")))
+    monkeypatch.setattr(
+        "vitmask.data.loader.DataLoader",
+        lambda *a, **k: DataLoader(*a, **k, timeout=60 * bool(k["num_workers"])),
+    )
+    torch.testing.assert_close(first_batch(1), first_batch(0), rtol=0, atol=0)
 
 
 def test_the_sample_needs_no_workers():

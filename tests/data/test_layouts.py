@@ -10,15 +10,10 @@ import pytest
 
 from tests import datasets
 from tests.commands import record, rows, train
-from tests.datasets import WNIDS, expected, labelled, write
-from vitmask.data.files import open_files
+from tests.datasets import WNIDS, expected, labelled, opened, write
 from vitmask.data.webdataset import require_whole_series
 from vitmask.errors import DataError
 from vitmask.training import ImageDataModule
-
-
-def opened(root):
-    return ImageDataModule(root).dataset
 
 
 @pytest.mark.parametrize("form", datasets.IN_PLACE)
@@ -26,7 +21,7 @@ def test_every_form_gives_the_same_labels(form, tmp_path):
     root = form(tmp_path / "data")
     dataset = opened(root)
     assert labelled(dataset.train) == expected("train")
-    for_eval = open_files(root, max_pixels=10**8, need_train=False)
+    for_eval = opened(root, need_train=False)
     assert labelled(dataset.val) == labelled(for_eval.val) == expected("val")
     assert for_eval.classes == dataset.classes
 
@@ -37,7 +32,8 @@ def test_fingerprints_are_those_that_stored_runs_hold(tmp_path):
     write(tmp_path / "train" / "b.tar", datasets.tar_of([("4.jpg", b"in a tar")]))
     write(tmp_path / "train" / f"{WNIDS[0]}.tar", datasets.tar_of([]))
     subset = ImageDataModule(classes=3, train_fraction=0.1).dataset
-    found = [dataset.train.fingerprint() for dataset in (opened(tmp_path), opened(None), subset)]
+    stored = opened(tmp_path, legacy_reading=True)
+    found = [dataset.train.fingerprint() for dataset in (stored, ImageDataModule().dataset, subset)]
     assert found == ["da97cb8908d9fe25", "d04919469196668f", "283a28a279d24804"]
 
 
@@ -57,9 +53,9 @@ def test_the_root_may_be_inside_a_kaggle_tree(inner, tmp_path):
     assert labelled(opened(datasets.kaggle(tmp_path) / inner).val) == expected("val")
 
 
-def save_solution(root, line, start="", encoding="utf-8"):
+def save_solution(root, line, start):
     text = start + "".join(line.format(*row) for row in datasets.solution_rows())
-    (datasets.kaggle(root) / "LOC_val_solution.csv").write_bytes(text.encode(encoding))
+    (datasets.kaggle(root) / "LOC_val_solution.csv").write_bytes(text.encode())
     return root
 
 
@@ -71,24 +67,11 @@ def save_solution(root, line, start="", encoding="utf-8"):
         ("{};{};;\r\n;;;\r\n", ""),
         (' {}, "{}"\r', ""),
         ("{1}\t{0}\n", ""),
+        ("{};{}\n", "sep=;\nLabels; as exported\n"),
     ],
 )
 def test_label_files_as_people_save_them(line, start, tmp_path):
     assert labelled(opened(save_solution(tmp_path, line, start)).val) == expected("val")
-
-
-@pytest.mark.parametrize(
-    ("line", "start", "encoding", "cause"),
-    [
-        ("{},{}\n", "", "utf-16", "can't decode"),
-        ("{} {}\n", "", "utf-8", "delimiter"),
-        ("{},{}\n", "Labels, as exported\n", "utf-8", "starts with 'Labels, as exported'"),
-        ("{},{}\n", "ImageId,PredictionString\nlonely\n", "utf-8", "lacks the image or class in 'lonely'"),
-    ],
-)
-def test_any_other_label_file_gets_the_cause_and_the_remedy(line, start, encoding, cause, tmp_path):
-    with pytest.raises(DataError, match=f"{cause}.*save it as UTF-8 CSV with the header ImageId"):
-        opened(save_solution(tmp_path, line, start, encoding))
 
 
 def test_odd_names_links_and_system_files(tmp_path):
@@ -144,7 +127,11 @@ def _list_four_shards(root):
             lambda root: [p.unlink() for p in root.glob("val/*/*")],
             "validation split is empty",
         ),
-        (datasets.folders, lambda root: shutil.rmtree(root / "val"), "no val split.*holds train"),
+        (datasets.folders, lambda root: shutil.rmtree(root / "train"), "no train split.*holds val"),
+        (datasets.folders, lambda root: [p.unlink() for p in root.glob("train/*7/*")], "lacks: n03888257"),
+        (datasets.folders, lambda root: write(root / "val" / WNIDS[0] / "a.HEIC", b"x"), "such as .*a.HEIC"),
+        (datasets.folders, lambda root: (root / "val" / WNIDS[1]).symlink_to("gone"), "broken links"),
+        (datasets.kaggle, lambda root: next(root.rglob("*_00000004.*")).unlink(), "1 image.s. that are not"),
         (datasets.shards, lambda root: _zero(root / "imagenet1k-train-0001.tar", 8192), "not a whole"),
         (datasets.shards, lambda root: (root / "imagenet1k-train-0001.tar").unlink(), "lacks .*train-0001"),
         (datasets.shards, _list_four_shards, "lacks imagenet1k-train-0003.tar"),
@@ -171,10 +158,21 @@ def test_the_index_is_reused_until_a_folder_changes(tmp_path, monkeypatch):
     assert opened(tmp_path / "a").train.fingerprint() != first
 
 
+def test_the_index_notices_a_link_or_an_empty_file_that_is_mended(tmp_path):
+    folder = datasets.folders(tmp_path / "data") / "train" / WNIDS[0]
+    (folder / "more").symlink_to(tmp_path / "elsewhere")
+    (folder / "photo").touch()
+    assert len(opened(tmp_path / "data").train.labels) == 24
+    write(tmp_path / "elsewhere" / "a.jpg", b"a")
+    assert len(opened(tmp_path / "data").train.labels) == 25
+    write(folder / "photo", datasets.encoded(datasets.picture(0)))
+    assert len(opened(tmp_path / "data").train.labels) == 26
+
+
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VITMASK_CACHE", str(tmp_path / "cache"))
     opened(root := datasets.folders(tmp_path / "data"))
-    for file in (tmp_path / "cache").glob("*.index"):
+    for file in (tmp_path / "cache").glob("*.[is]*"):
         _cut(file, -20)
     assert labelled(opened(root).train) == expected("train")
     monkeypatch.setenv("VITMASK_CACHE", str(file / "not a folder"))
@@ -194,7 +192,7 @@ def test_files_count_by_their_content_and_the_others_are_named(tmp_path, capfd):
     for _ in ("scanned", "from the cache"):
         split = opened(tmp_path).train
         assert len([split.pixels(index) for index in range(len(split.labels))]) == 27
-        assert re.search(r"Passed over 3 file.*notes.txt, .*pipe, .*x.heic", capfd.readouterr().err)
+        assert re.search(r"Passed over 3 file.*x.heic, .*notes.txt, .*pipe", capfd.readouterr().err)
 
 
 def test_samples_in_shards_count_by_their_content_too(tmp_path, capfd):
@@ -205,17 +203,11 @@ def test_samples_in_shards_count_by_their_content_too(tmp_path, capfd):
     assert re.search(r"Passed over 1 file.*0003.tar/b.heic", capfd.readouterr().err)
 
 
-def test_validation_images_that_the_label_file_misses_are_named(tmp_path, capfd):
-    next(datasets.kaggle(tmp_path).rglob("*val_00000004.JPEG")).unlink()
-    assert len(opened(tmp_path).val.labels) == 4
-    assert "lacks 1 images" in capfd.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("names", "missing"),
     [
         ("t-0000.tar t-0001.tar u-0000.tar", None),
-        ("t-1.tar t-2.tar", None),
+        ("t-1.tar t-2.tar", "t-0.tar"),
         ("t-2019.tar t-2021.tar", None),
         ("t-1-of-2.parquet t-2-of-2.parquet", None),
         ("t-0.tar t-2.tar", "t-1.tar"),

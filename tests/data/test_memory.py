@@ -9,14 +9,13 @@ import pytest
 
 from tests import datasets
 from vitmask.data.decoding import UnreadableImageError
-from vitmask.data.files import open_files
 from vitmask.data.memory import KeptSplit, kept_if_it_fits
 from vitmask.training import ImageDataModule
 
 
 @pytest.fixture
 def files(tmp_path):
-    return open_files(datasets.folders(tmp_path / "data"), max_pixels=10**6).train
+    return datasets.opened(datasets.folders(tmp_path / "data")).train
 
 
 def every_image(split):

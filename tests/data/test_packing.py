@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import signal
 
 import pytest
@@ -34,6 +35,25 @@ def test_bytes_and_labels_survive_and_the_pack_trains(form, tmp_path):
     assert dataset.classes == names.get(form, datasets.WNIDS)
     if form is datasets.parquet:
         assert rows(train(tmp_path / "run", *datasets.on(packed)), "val/count")[0]["val/count"] == 5
+
+
+def test_every_labelled_split_is_packed_under_its_own_name(tmp_path, capfd):
+    source = datasets.folders(tmp_path / "source")
+    for copy in ("test", "holdout"):
+        shutil.copytree(source / "val", source / copy)
+    datasets.write(source / "unlabelled" / "a.jpg", b"a")
+    assert pack(source, tmp_path / "all") == 0
+    assert "Left out unlabelled: 1 images" in capfd.readouterr().out
+    for name in ("test", "holdout"):
+        assert labelled(datasets.opened(tmp_path / "all", val_split=name).val) == expected("val")
+
+    shutil.rmtree(source / "val")
+    assert pack(source, tmp_path / "no val") == pack(source / "train", tmp_path / "no splits") == 0
+    assert datasets.opened(tmp_path / "no val").is_unnamed_test
+    assert [len(split.labels) for split in datasets.opened(tmp_path / "no splits").splits().values()] == [
+        21,
+        3,
+    ]
 
 
 def test_parquet_classes_of_one_name_stay_apart(tmp_path):

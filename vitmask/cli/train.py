@@ -14,11 +14,11 @@ from vitmask.cli.earlier_runs import register_stored, using_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.tools import present
 from vitmask.distributed.cluster import refuse_sweep_under_launcher
-from vitmask.errors import ConfigError, RunError, VitmaskError
+from vitmask.errors import ChosenOnTestError, ConfigError, RunError, VitmaskError
 from vitmask.runs.commands import for_shell, key_of
 from vitmask.runs.directory import RunDirectory
 from vitmask.runs.resuming import require_resumable, with_sample_of
-from vitmask.settings import Settings, SweepSettings
+from vitmask.settings import DataSettings, Settings, SweepSettings
 from vitmask.sweeps.jobs import Job
 from vitmask.sweeps.running import JobQueue
 from vitmask.targets import import_and_freeze
@@ -168,6 +168,8 @@ def _sweep(app: HydraApp) -> None:
         command = ["vitmask", "train", *_job_arguments(line)]
         train_alone = partial(_launch, "train", command=command, isolate=True, number=_job_number())
         job = Job(_job_number(), job_directory(), with_sample_of(job_config(config), directory), train_alone)
+        if not app.is_grid and _validates_on_test(job.config["data"]):
+            raise ChosenOnTestError("The sweeper")
         return queue.submit(job) if is_queued else job.run()
 
     def run_round(*overrides: str) -> None:
@@ -191,6 +193,14 @@ def _sweep(app: HydraApp) -> None:
         say(f"\nThe sweeper's result, from {best}:\n{best.read_text().rstrip()}")
     if queue.failures:
         raise VitmaskError(f"Not every job of the sweep finished. The first to fail: {queue.failures[0]}")
+
+
+def _validates_on_test(data: dict[str, Any]) -> bool:
+    from vitmask.data.files import list_files
+
+    settings = DataSettings.parse(data)
+    is_folder = bool(settings.root and not settings.target)
+    return is_folder and list_files(settings, need_train=False, quiet=True).is_unnamed_test
 
 
 def _job_number() -> int:

@@ -13,6 +13,7 @@ from vitmask.errors import RunError
 from vitmask.runs.directory import Record, RunDirectory, relocated_config
 from vitmask.runs.logs import Row
 from vitmask.runs.resuming import recipe_of
+from vitmask.runs.upgrade import align_fingerprints
 from vitmask.settings import backend_title
 from vitmask.settings.keys import flatten
 
@@ -181,6 +182,7 @@ def load_runs(folders: list[Path]) -> tuple[list[Run], list[Omission]]:
             runs.append(_load(directory))
         except RunError as error:
             omissions.append(Omission(path, "unreadable", str(error)))
+    align_fingerprints([run.record for run in runs])
     if not (trained := [run for run in runs if not run.is_evaluation]):
         return runs, omissions
     reason = "It is not a training run. Compare evaluations on their own."

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from vitmask.data.dataset import Dataset, with_classes, with_held_out, with_train_fraction
-from vitmask.data.decoding import UnreadableImageError, decode
+from vitmask.data.dataset import Dataset, with_classes, with_held_out, with_train_fraction, without_copies
+from vitmask.data.decoding import Decoder, UnreadableImageError, traits_of
 from vitmask.data.files import open_files
+from vitmask.data.survey import SURVEY, decoder_for
 from vitmask.data.torch_datasets import from_torch_datasets
 from vitmask.errors import DataError
 from vitmask.settings import DataSettings
@@ -18,11 +19,17 @@ from vitmask.targets import short_name
 
 SAMPLE_FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"  # scripts/build_sample.py makes it
 _SAMPLE_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_USUAL_VAL_FRACTION = 0.1
 _BACKGROUND = 16  # the black around an item holds faint compression noise
 
 
 def open_dataset(
-    data: DataSettings, own: Any = None, *, need_train: bool = True, outlined: bool = False
+    data: DataSettings,
+    own: Any = None,
+    *,
+    need_train: bool = True,
+    outlined: bool = False,
+    held_out: dict[str, Any] | None = None,
 ) -> Dataset:
     """The data set, narrowed to the subset that `data` asks for.
 
@@ -30,49 +37,96 @@ def open_dataset(
         own: The user's training and validation Dataset, if the data is theirs.
         need_train: Whether to open the training split too.
         outlined: Give the sample's images different shapes, for native input.
+        held_out: `Dataset.held_out` of the run whose weights are to be scored.
     """
-    held_out = None if data.target else data.val_fraction  # the user's function makes its own splits
-    opens_train = need_train or bool(held_out)
-    if data.target or own is not None:
-        dataset = from_torch_datasets(own, short_name(data.target or "Your data"), need_train=opens_train)
+    is_own = bool(data.target) or own is not None
+    if is_own:
+        dataset = from_torch_datasets(own, short_name(data.target or "Your data"), data)
     elif data.root is None:
-        dataset = open_sample(data.sample_val_images, outlined=outlined, need_train=opens_train)
+        dataset = open_sample(data.sample_val_images, outlined=outlined)
     else:
-        options: dict[str, Any] = {"max_pixels": data.max_pixels, "val_split": data.val_split}
-        dataset = open_files(Path(data.root), need_train=opens_train, need_val=not held_out, **options)
-    if held_out:
-        dataset = with_held_out(dataset, held_out, data.subset_seed)
-        dataset = dataset if need_train else replace(dataset, train=None)
+        dataset = open_files(data, need_train=need_train)
+    if dataset.is_unsplit and not need_train and not data.val_fraction:
+        dataset = _unseen_part(dataset, held_out)
+    elif dataset.val is dataset.train or (data.val_fraction and not data.target):  # a target gets that key
+        dataset = _holding_out(dataset, data.val_fraction or _USUAL_VAL_FRACTION, data.subset_seed)
+    # ImageNet's published figures come from all its images, and the user's function makes its own splits.
+    keeps_copies = is_own or data.legacy_reading or (data.name == "imagenet" and dataset.is_imagenet)
     if data.classes_are_indices:
         dataset = replace(dataset, indexed_heads=range(sys.maxsize))
     if data.classes is not None:
-        dataset = with_classes(dataset, data.classes)
+        dataset = with_classes(dataset, data.classes, legacy=data.legacy_reading)
+    dataset = without_copies(dataset, leave_out=not keeps_copies)
+    if not need_train:
+        return replace(dataset, train=None)
     if data.train_fraction < 1:
         dataset = with_train_fraction(dataset, data.train_fraction, data.subset_seed)
     return dataset
 
 
-def open_sample(val_images: int | None = None, *, outlined: bool = False, need_train: bool = True) -> Dataset:
+def _holding_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
+    if dataset.is_unsplit:
+        source = {"root": dataset.title, "fingerprint": dataset.val.fingerprint()}
+        dataset = replace(dataset, held_out=source | {"fraction": fraction, "seed": seed})
+    return with_held_out(dataset, fraction, seed)
+
+
+def _unseen_part(dataset: Dataset, held_out: dict[str, Any] | None) -> Dataset:
+    """What to score of a folder with no splits: all, or what the run that trained on it held out."""
+    if held_out and held_out["fingerprint"] == dataset.val.fingerprint():
+        return _holding_out(dataset, held_out["fraction"], held_out["seed"])
+    if held_out and held_out["root"] == dataset.title:
+        raise DataError(
+            f"{dataset.title} has changed since these weights were trained on it, so it is not known which "
+            "of its images they have seen. Restore it, or point data.root at other images."
+        )
+    return replace(dataset, train=None, layout=f"{dataset.layout}, all of them")
+
+
+def open_sample(val_images: int | None = None, *, outlined: bool = False) -> Dataset:
     """The bundled part of Fashion-MNIST. `outlined` crops each item to its outline, so that shapes differ."""
     with np.load(SAMPLE_FILE) as arrays:
         train, val = (
             _ArraySplit(split, arrays[f"{split}_images"][:count], arrays[f"{split}_labels"][:count], outlined)
             for split, count in (("train", None), ("val", val_images))
         )
-    splits = train if need_train else None, val
-    return Dataset("Fashion-MNIST sample", "bundled", _SAMPLE_CLASSES.split(","), *splits, in_memory=True)
+    return Dataset("Fashion-MNIST sample", "bundled", _SAMPLE_CLASSES.split(","), train, val, in_memory=True)
 
 
-def open_images(files: list[Path], outputs: int, max_pixels: int) -> Dataset:
-    """Image files that have no labels, as a validation split that fits a classifier of that many outputs."""
-    classes, split = list(map(str, range(outputs))), _Unlabelled(files, max_pixels)
+def open_images(files: list[Path], outputs: int, data: DataSettings, white_level: float | None) -> Dataset:
+    """Image files that have no labels, as a validation split that fits a classifier of that many outputs.
+
+    `white_level` is that of the classifier's training images. A few dark images could not tell it.
+    """
+    # They are the user's own pictures, however ImageNet or a stored run was read.
+    data = data.model_copy(update={"legacy_reading": False})
+    survey = np.array([(0, *traits_of(_content(file), data.max_pixels)) for file in files], SURVEY)
+    if white_level and not data.white_level:
+        if (survey["peak"] > white_level).any():
+            raise DataError(
+                f"{files[np.nanargmax(survey['peak'])]} has values above {white_level:g}, which was white in "
+                "training. Set data.white_level to the value that is white in these images."
+            )
+        data = data.model_copy(update={"white_level": white_level})
+    classes, split = list(map(str, range(outputs))), _Unlabelled(files, decoder_for(data, [survey]))
     return Dataset("Your images", "files", classes, None, split, indexed_heads=[outputs])
+
+
+def _content(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error}. Leave it out.") from None
 
 
 @dataclass(frozen=True)
 class _Unlabelled:
     files: list[Path]
-    max_pixels: int
+    decode: Decoder
+
+    @property
+    def digests(self) -> np.ndarray:
+        return np.zeros(len(self.files), np.uint64)
 
     @property
     def labels(self) -> np.ndarray:
@@ -83,8 +137,8 @@ class _Unlabelled:
 
     def pixels(self, index: int, seed: int = 0) -> np.ndarray:
         try:
-            return decode(self.files[index].read_bytes(), self.max_pixels)
-        except (UnreadableImageError, OSError) as error:
+            return self.decode(_content(self.files[index]))
+        except UnreadableImageError as error:
             raise DataError(f"Cannot read {self.files[index]}: {error}. Leave it out.") from None
 
     def fingerprint(self) -> str:
@@ -97,6 +151,10 @@ class _ArraySplit:
     images: np.ndarray  # (N, 28, 28)
     labels: np.ndarray
     outlined: bool
+
+    @property
+    def digests(self) -> np.ndarray:
+        return np.zeros(len(self.labels), np.uint64)  # its fingerprint has every image already
 
     def name(self, index: int) -> str:
         return f"{self.split}/{index:05d}"

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,23 @@ import numpy as np
 from vitmask.data import layouts
 from vitmask.data.classes import IMAGENET_OUTPUTS, MAX_CLASSES, are_indices, in_label_order
 from vitmask.data.dataset import Dataset, spread
-from vitmask.data.decoding import UnreadableImageError, decode
+from vitmask.data.decoding import Decoder, UnreadableImageError
 from vitmask.data.index import Index
 from vitmask.data.layouts import ANNOTATIONS, DEVKIT, SOLUTION, Layout, Location
+from vitmask.data.root import Root
+from vitmask.data.survey import SURVEY, Place, decoder_for, survey_files
+from vitmask.data.tables import Images, classes_by_split
+from vitmask.data.webdataset import require_all_shards
 from vitmask.errors import DataError
+from vitmask.settings import DataSettings
 from vitmask.terminal import some_of, warn
 
 _NO_CLASS_FOLDER = "images"  # as in Tiny ImageNet's val and test
+_ALWAYS_TOLERATED = 3  # lost training images, as for unreadable ones
+
+
+class _UnlabelledError(DataError):
+    """A split's images have no classes, as Kaggle's test images have none."""
 
 
 @dataclass(frozen=True)
@@ -28,32 +38,46 @@ class FileSplit:
     base: str
     prefix: str  # from the root to `base`
     labels: np.ndarray
-    max_pixels: int
+    decode: Decoder
+    survey: np.ndarray = field(default_factory=lambda: np.empty(0, SURVEY))  # empty until it is opened
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.survey["digest"]
 
     def name(self, index: int) -> str:
         return os.path.normpath(f"{self.prefix}/{self.index.name(index)}")
 
+    def place(self, index: int) -> Place:
+        _, _, archive, offset, size = self.index.records[index].item()
+        if archive < 0:
+            return Place(f"{self.base}/{self.index.name(index)}")
+        return Place(self.index.archives[archive], offset, size)
+
     def content(self, index: int) -> bytes:
         """The bytes of the image's file."""
-        _, _, archive, offset, size = self.index.records[index].item()
-        path = f"{self.base}/{self.index.name(index)}" if archive < 0 else self.index.archives[archive]
-        try:
-            with open(path, "rb", buffering=0) as file:
-                return file.readall() if archive < 0 else os.pread(file.fileno(), size, offset)
-        except OSError as error:
-            raise UnreadableImageError(error.strerror) from None
+        return self.place(index).read()
 
     def pixels(self, index: int, seed: int = 0) -> np.ndarray:
-        return decode(self.content(index), self.max_pixels)
+        return self.decode(self.content(index))
 
     def fingerprint(self) -> str:
-        """A digest of every name and label, and of some files' bytes: reading all would take hours."""
         digest = hashlib.sha256(self.index.names.data)
         digest.update(self.labels.data)
         for index in spread(len(self.labels)):
             with suppress(UnreadableImageError):
                 digest.update(self.content(index))
+        digest.update(self._departures().encode())
         return digest.hexdigest()[:16]
+
+    def _departures(self) -> str:
+        """How its pixels depart from the values in its files. For plain images, no setting matters."""
+        turns = self.decode.upright and self.survey["turned"].any()
+        composites = not self.decode.legacy and self.survey["transparent"].any()
+        is_deep = not self.decode.legacy and not np.isnan(self.survey["peak"]).all()
+        return (
+            "turned" * bool(turns) + "composited" * bool(composites) + f"{self.decode.white_level}" * is_deep
+        )
 
 
 @dataclass(frozen=True)
@@ -67,52 +91,95 @@ class _Scanned:
     label_file: Path | None = None
 
 
-def open_files(
-    root: Path,
-    *,
-    max_pixels: int,
-    need_train: bool = True,
-    need_val: bool = True,
-    val_split: str | None = None,
-) -> Dataset:
-    """The data set in the folder `root`, in whichever layout it has.
+def open_files(data: DataSettings, *, need_train: bool = True) -> Dataset:
+    """The data set in `data.root`, with its images surveyed. Without a validation split, `val` is `train`.
 
-    Args:
-        max_pixels: A larger image counts as unreadable.
-        need_train: Without it, the training split only lends its class names, and `root` may be the split.
-        need_val: Without it, the training split stands for both, and `root` may be that split.
-        val_split: The split to validate on. By default `val`, or else `test`.
+    Without `need_train`, it may have no training split. It has one where that costs little, for the white
+    level and the copies to be those of a training run.
     """
-    if need_val:
-        train_location, val_location, val_name = layouts.find_splits(root, val_split, need_train=need_train)
-        val = _scan(root, val_location, "validation")
-        train = _scan(root, train_location, "training") if need_train and train_location else None
-    else:
-        train_location, val_name = layouts.find_training_split(root), None
-        train = val = _scan(root, train_location, "training")
+    dataset = list_files(data, need_train=need_train)
+    is_published = data.name == "imagenet" and dataset.is_imagenet
+    if not need_train and not is_published and dataset.train is None:
+        with suppress(DataError):
+            dataset = list_files(data, quiet=True)
+    splits = {id(split): split for split in dataset.splits().values() if isinstance(split, FileSplit)}
+    surveys = {key: survey_files(s.place, len(s.labels), data.max_pixels) for key, s in splits.items()}
+    decode = decoder_for(data, surveys.values(), upright=not is_published)
+    opened = {key: replace(split, decode=decode, survey=surveys[key]) for key, split in splits.items()}
+    train, val = opened.get(id(dataset.train)), opened[id(dataset.val)]
+    return replace(dataset, train=train, val=val, white_level=decode.white_level)
+
+
+def list_files(data: DataSettings, *, need_train: bool = True, quiet: bool = False) -> Dataset:
+    """The same with no image read: its classes, and each image's name, label and place."""
+    root = Root(data)
+    train_location = root.locate("train")
+    val, val_name = (None, "") if data.val_fraction else _validation(root, train_location, quiet)
+    if is_unsplit := val is None and train_location is None:
+        train_location = root.whole()
+    if train_location is None and need_train:
+        raise root.missing("train")
+    train = (
+        _scan(root, train_location, "train", quiet) if train_location and (need_train or not val) else None
+    )
+    val = val or train
+    assert val is not None
 
     classes = _classes(train_location, train, val)
-    known = train.classes if train and train.location.layout is Layout.SHARDS else classes
-    if unknown := sorted(set(val.classes) - set(known)):
+    if unknown := sorted(
+        set(val.classes) - set(train.classes if train and not data.legacy_reading else classes)
+    ):
         raise DataError(
             f"The validation split has classes that the training split lacks: {some_of(unknown)}. "
             f"Give both the same class names, or remove those from {val.label_file or val.location.base}."
         )
-    if train and (empty := sorted(set(train.location.class_folders()) - set(train.classes))):
+    if train and need_train and len(train.classes) == 1 and not data.legacy_reading:
+        raise DataError(
+            f"All the training images in {train.location.base} are of one class, {train.classes[0]}, so any "
+            "model would score 100%. Sort them into a folder for each class, or add a CSV of file and label."
+        )
+    if train and not quiet and (empty := sorted(set(train.location.class_folders()) - set(train.classes))):
         warn(f"These training classes have no images, but keep their labels: {some_of(empty)}.")
 
     def labelled(scanned: _Scanned) -> FileSplit:
         position = {name: label for label, name in enumerate(classes)}
         labels = np.array([position[name] for name in scanned.classes], np.int32)[scanned.labels]
-        base = scanned.location.base
-        return FileSplit(scanned.index, str(base), os.path.relpath(base, root), labels, max_pixels)
+        prefix = os.path.relpath(base := scanned.location.base, data.root)
+        return FileSplit(scanned.index, str(base), prefix, labels, Decoder(data.max_pixels))
 
-    layout = " and ".join(dict.fromkeys(split.location.layout for split in (train, val) if split))
-    if val_name:
-        layout += f", validating on {val_name}" + ("" if val_split else ", as there is no val")
-    layout += f", validation labels from {val.label_file.name}" if val.label_file else ""
-    splits = labelled(train) if train else None, labelled(val)
-    return Dataset(str(root), layout, classes, *splits, indexed_heads=_indexed_heads(classes, train or val))
+    scanned = [split for split in (train, val) if split]
+    layout = " and ".join(dict.fromkeys(split.location.layout for split in scanned))
+    if is_unnamed_test := val_name == "test" and not data.val_split:
+        layout += ", validating on test, as there is no val"
+    elif data.val_split:
+        layout += f", validating on {val_name}"
+    if label_files := dict.fromkeys(split.label_file.name for split in scanned if split.label_file):
+        layout += f", labels from {' and '.join(label_files)}"
+    val_split = labelled(val)
+    return Dataset(
+        str(data.root),
+        layout,
+        classes,
+        val_split if train is val else train and labelled(train),
+        val_split,
+        indexed_heads=_indexed_heads(classes, train or val),
+        is_unsplit=is_unsplit,
+        is_unnamed_test=is_unnamed_test,
+    )
+
+
+def _validation(root: Root, train: Location | None, quiet: bool) -> tuple[_Scanned | None, str]:
+    """The split to validate on, and its name: that of `data.val_split`, `val`, or a `test` with labels."""
+    if location := root.locate(name := root.data.val_split or "val"):
+        return _scan(root, location, name, quiet), name
+    if root.data.val_split:
+        raise root.missing(name)
+    if location := root.locate("test"):
+        folders, known = location.class_folders(), train.class_folders() if train else []
+        if not (known and len(folders) == 1 and folders[0] not in known):  # such as test/unknown/
+            with suppress(_UnlabelledError) if train or root.listed else nullcontext():
+                return _scan(root, location, "test", quiet), "test"
+    return None, ""
 
 
 def _indexed_heads(classes: list[str], split: _Scanned) -> set[int]:
@@ -123,46 +190,70 @@ def _indexed_heads(classes: list[str], split: _Scanned) -> set[int]:
     return {len(classes), IMAGENET_OUTPUTS} if is_sparse else {len(classes)}
 
 
-def _scan(root: Path, location: Location, title: str) -> _Scanned:
+def _scan(root: Root, location: Location, split: str, quiet: bool) -> _Scanned:
     """A split's images, labelled by their class folders or shards, or else by a label file."""
+    data, title = root.data, "training" if split == "train" else "validation"
+    if location.layout is Layout.SHARDS and location.manifest is None:
+        require_all_shards(location.sources, may_count_from_one=data.legacy_reading)
     index = location.index()
-    if index.passed_over:
-        more = index.passed_over - len(index.first_passed_over)
+    if location.listed:  # its rows say which images there must be
+        numbers = sorted(location.listed.classes)
+        names = [location.listed.classes[number] for number in numbers]
+        return _with_names(location, index.only(numbers), names, location.listed.files[0])
+
+    labels, more = index.records["label"], index.passed_over - len(index.first_passed_over)
+    tolerated = max(_ALWAYS_TOLERATED, data.max_unreadable * len(labels)) if split == "train" else 0
+    if index.lost > tolerated and not data.legacy_reading:
+        raise DataError(
+            f"{index.lost:,} {title} image(s) in {location.base} are broken links, or in a format that "
+            f"vitmask cannot read, such as {', '.join(index.first_passed_over[: index.lost])}. Mend the "
+            "links, convert the files to JPEG or PNG, or remove them."
+        )
+    if index.passed_over and not quiet:
         warn(
             f"Passed over {index.passed_over:,} file(s) in {location.base} that are not images in a format "
-            f"that vitmask reads: {', '.join(index.first_passed_over)}{f' and {more:,} more' * bool(more)}. "
-            "Convert any photographs among them to JPEG or PNG."
+            f"that vitmask reads: {', '.join(index.first_passed_over)}{f' and {more:,} more' * bool(more)}."
         )
-    if not len(labels := index.records["label"]):
-        raise DataError(f"The {title} split is empty: {location.base} has no images. Check data.root.")
+    if not len(labels):
+        error = _UnlabelledError if split == "test" else DataError
+        raise error(f"The {title} split is empty: {location.base} has no images. Check data.root.")
     if manifest := location.manifest:
         return _Scanned(location, index, [manifest.classes[int(name)] for name in index.classes], labels)
     is_flat = index.classes == [_NO_CLASS_FOLDER]
     no_class = _NO_CLASS_FOLDER if is_flat or (location.base / ANNOTATIONS).is_file() else ""
-    unlabelled = [label for label, name in enumerate(index.classes) if name in ("", no_class)]
-    if not unlabelled:
+    names = ["" if name == no_class else name for name in index.classes]
+    if all(names):
         return _Scanned(location, index, index.classes, labels)
+    return _from_label_file(root, location, index, [names[label] for label in labels], split)
 
-    loose = {i: index.name(i) for i in np.flatnonzero(np.isin(labels, unlabelled)).tolist()}
-    found = layouts.find_labels(root, location.base) if title == "validation" else None
-    if found is None:
-        files = f", or put {SOLUTION} (Kaggle), {DEVKIT}.tar.gz (official) or {ANNOTATIONS} in {root}"
-        raise DataError(
-            f"{len(loose):,} {title} images in {location.base} have no label, because they are in no class "
-            f"folder ({some_of(loose.values(), 2)}). Sort them into class folders"
-            f"{files if title == 'validation' else ''}."
+
+def _from_label_file(root: Root, location: Location, index: Index, names: list[str], split: str) -> _Scanned:
+    """A split in which the images whose class in `names` is "" get theirs from a label file."""
+    data, images = root.data, Images(map(index.name, range(len(names))))
+    column, is_legacy = data.label_column, data.legacy_reading
+    table = None if split == "train" else layouts.find_labels(root.path, location.base, split, images, column)
+    loose = [images.paths[number] for number, name in enumerate(names) if not name]
+    if table is None:
+        files = (
+            "" if split == "train" else f", {SOLUTION} (Kaggle), {DEVKIT}.tar.gz (official) or {ANNOTATIONS}"
         )
-    label_file, class_of = found
-    if unlisted := [name for name in loose.values() if Path(name).stem not in class_of]:
-        raise DataError(
-            f"{label_file} has no label for {some_of(unlisted)}. Add their rows, or remove the images."
+        useless = "".join(f" {path.name} labels none of them." for path in layouts.tables_in(root.path)[:3])
+        raise (DataError if any(names) else _UnlabelledError)(
+            f"{len(loose):,} images in {location.base} have no label, because they are in no class folder "
+            f"({some_of(loose, 2)}).{useless} Sort them into class folders, or put a {split}.csv of file and "
+            f"label{files} in {root.path}."
         )
-    if absent := sorted(class_of.keys() - {Path(index.name(i)).stem for i in range(len(labels))}):
-        warn(f"{location.base} lacks {len(absent):,} images that {label_file} lists: {some_of(absent, 3)}.")
-    names = [
-        class_of[Path(loose[i]).stem] if i in loose else index.classes[label]
-        for i, label in enumerate(labels)
-    ]
+    for classes in classes_by_split(table, images, column, allow_absent=is_legacy).values():
+        for number, name in classes.items():
+            names[number] = names[number] or (name.split()[0] if is_legacy else name)
+    if unlisted := [images.paths[number] for number, name in enumerate(names) if not name]:
+        raise DataError(
+            f"{table.path} has no label for {some_of(unlisted)}. Add their rows, or remove the images."
+        )
+    return _with_names(location, index, names, table.path)
+
+
+def _with_names(location: Location, index: Index, names: list[str], label_file: Path) -> _Scanned:
     classes, labels = np.unique(names, return_inverse=True)
     return _Scanned(location, index, classes.tolist(), labels, label_file)
 
@@ -178,6 +269,8 @@ def _classes(train_location: Location | None, train: _Scanned | None, val: _Scan
                 f"The shards hold the class {highest}. A .cls member is an index, counted from 0."
             )
         return [str(label) for label in range(highest + 1)]
+    if train_location and train_location.listed:
+        return in_label_order(train_location.listed.classes.values())
     if train_location is not None:
         return in_label_order(train_location.class_folders() or train_location.index().classes)
     folders = set(val.location.class_folders()) - {_NO_CLASS_FOLDER}

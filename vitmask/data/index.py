@@ -4,7 +4,6 @@ The cache file is a line of JSON, then one record per image, then all the names.
 so every rank and loader worker on a node shares one copy.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -13,20 +12,20 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from filelock import FileLock
 
 from vitmask.atomic import atomic_write
+from vitmask.data.cache import cache_file, one_writer, stamp_of
 from vitmask.data.decoding import holds_image, is_image_name
 from vitmask.errors import DataError
-from vitmask.terminal import progress, warn
+from vitmask.terminal import progress
 
-_VERSION = 3
+_VERSION = 4
 _RECORD = np.dtype(
     [("name_end", "<i8"), ("label", "<i4"), ("archive", "<i4"), ("offset", "<i8"), ("size", "<u4")]
 )
@@ -34,6 +33,7 @@ _HIDDEN = re.compile(r"\..+|__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Vo
 # What operating systems and the known layouts keep among the images.
 _EXPECTED = re.compile(r"(?i:thumbs\.db|desktop\.ini)|Icon\r|.*_boxes\.txt|val_annotations\.txt|LOC_.*\.csv")
 _NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".cls")  # there may be a million, so they are not opened
+_OTHER_IMAGES = re.compile(r".*\.(hei[cf]|hif|jxl|psd|exr|tga|dcm|dng|cr[23]|nef|arw|orf|raf|rw2)", re.I)
 _MAX_TAR_PADDING = 4 << 20
 
 
@@ -47,11 +47,18 @@ class Index:
     archives: list[str]  # those that a record's `archive` refers to; -1 is for a plain file
     passed_over: int  # the files that are not images
     first_passed_over: list[str]
-    stamps: dict[str, list[int] | None]  # of each folder and tar that was walked
+    lost: int  # those of them that were meant to be: broken links, and images in other formats
+    stamps: dict[str, list[int] | None]  # of each folder and tar that was walked, and each file passed over
 
     def name(self, index: int) -> str:
         ends = self.records["name_end"]
         return os.fsdecode(self.names[ends[index - 1] if index else 0 : ends[index]].tobytes())
+
+    def only(self, indices: list[int]) -> "Index":
+        """The index of some of its images."""
+        names, records = [os.fsencode(self.name(index)) for index in indices], self.records[indices]
+        records["name_end"] = np.cumsum(list(map(len, names)))
+        return replace(self, records=records, names=np.frombuffer(b"".join(names), np.uint8))
 
 
 class Scanner:
@@ -61,7 +68,7 @@ class Scanner:
         self._numbers, self._names = array("q"), bytearray()
         self._classes: dict[str, int] = {}
         self._archives: dict[str, int] = {}
-        self._passed_over, self._first_passed_over = 0, list[str]()
+        self._passed_over, self._first_passed_over, self._lost = 0, list[str](), 0
         self._stamps: dict[str, list[int] | None] = {}
 
     def class_folders(self, folder: Path) -> None:
@@ -93,7 +100,7 @@ class Scanner:
 
     @contextmanager
     def open_tar(self, path: str | Path) -> Iterator[tarfile.TarFile]:
-        self._stamps[str(path)] = _stamp(path)
+        self._stamps[str(path)] = stamp_of(path)
         try:
             with tarfile.open(path, "r:") as archive:
                 yield archive
@@ -109,20 +116,23 @@ class Scanner:
         archive_number = -1 if archive is None else self._archives.setdefault(archive, len(self._archives))
         self._numbers.extend((len(self._names), class_number, archive_number, offset, size))
 
-    def pass_over(self, name: str) -> None:
+    def pass_over(self, name: str, *, is_broken_link: bool = False) -> None:
         """Count a file that is no image, unless it is one that belongs among images."""
         if not _EXPECTED.fullmatch(name.rpartition("/")[2]):
+            is_lost = is_broken_link or bool(_OTHER_IMAGES.fullmatch(name))
             self._passed_over += 1
-            self._first_passed_over = [*self._first_passed_over, name][:5]
+            self._first_passed_over.insert(self._lost if is_lost else self._passed_over, name)
+            del self._first_passed_over[5:]
+            self._lost += is_lost
 
     def finish(self) -> Index:
         columns = np.frombuffer(self._numbers, np.int64).reshape(-1, len(_RECORD.descr)).T
         records = np.rec.fromarrays(list(columns), dtype=_RECORD).view(_RECORD, np.ndarray)
         lists = list(self._classes), list(self._archives), self._passed_over, self._first_passed_over
-        return Index(records, np.frombuffer(self._names, np.uint8), *lists, self._stamps)
+        return Index(records, np.frombuffer(self._names, np.uint8), *lists, self._lost, self._stamps)
 
     def _entries(self, folder: str | Path) -> list[os.DirEntry[str]]:
-        self._stamps[str(folder)] = _stamp(folder)
+        self._stamps[str(folder)] = stamp_of(folder)
         return visible_entries(folder)
 
     def _add_tree(self, entry: os.DirEntry[str], name: str, label: str, above: tuple[str, ...] = ()) -> None:
@@ -133,8 +143,11 @@ class Scanner:
         # Opening a pipe would wait for ever.
         elif is_image(name, lambda: open(entry, "rb") if entry.is_file() else None):  # noqa: SIM115
             self.add(name, label)
-        else:
+        elif name.lower().endswith(_NEVER_IMAGES):
             self.pass_over(name)
+        else:  # it may yet be filled or mended, which its folder does not show
+            stamp = self._stamps[entry.path] = stamp_of(entry.path)
+            self.pass_over(name, is_broken_link=stamp is None)
 
     def _add_member(
         self,
@@ -191,32 +204,14 @@ def is_image(name: str, open_file: Callable[[], IO[bytes] | None]) -> bool:
     return False
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vitmask"
-    return Path(os.environ.get("VITMASK_CACHE") or default)
-
-
 def cached_index(sources: Iterable[Path], scan: Callable[[], Index]) -> Index:
     """The index that `scan` makes of `sources`, from the cache if nothing that it walked has changed."""
-    key = hashlib.sha256(b"\0".join(map(bytes, sources))).hexdigest()[:24]
-    path = cache_folder() / f"{key}.index"
-    if index := _load(path):
+    if index := _load(path := cache_file(sources, ".index")):
         return index
-    try:
-        with FileLock(path.with_suffix(".lock")):  # one rank scans, and the others wait for it
-            if not (index := _load(path)):
-                _save(path, index := scan())
-    except OSError as error:
-        warn(f"Cannot keep the index in {path.parent}: {error.strerror}. Set VITMASK_CACHE to a folder.")
+    with one_writer(path) as may_write:
+        if may_write and not (index := _load(path)):
+            _save(path, index := scan())
     return _load(path) or index or scan()
-
-
-def _stamp(path: str | Path) -> list[int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
 
 
 def _save(path: Path, index: Index) -> None:
@@ -232,6 +227,6 @@ def _load(path: Path) -> Index | None:
         version, record_bytes, name_bytes, fields = json.loads(header := file.readline())
         content = np.asarray(np.memmap(file, np.uint8, "r"))[len(header) :]
         is_whole = version == _VERSION and len(content) == record_bytes + name_bytes
-        if is_whole and all(_stamp(walked) == stamp for walked, stamp in fields["stamps"].items()):
+        if is_whole and all(stamp_of(walked) == stamp for walked, stamp in fields["stamps"].items()):
             return Index(content[:record_bytes].view(_RECORD), content[record_bytes:], **fields)
     return None

@@ -1,22 +1,22 @@
-"""The layouts that ImageNet comes in: where a split's images lie, and the files that label them."""
+"""The layouts that data sets come in: where a split's images lie, and the files that label them."""
 
-import csv
 import io
 import re
 import tarfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from vitmask.data.index import Index, Scanner, cached_index, class_of, visible_entries
-from vitmask.data.webdataset import Manifest, read_manifest, require_all_shards, scan_shards
+from vitmask.data.split_names import names_split, spellings
+from vitmask.data.tables import Images, Table, read_table
+from vitmask.data.webdataset import Manifest, read_manifest, scan_shards
 from vitmask.errors import DataError
-from vitmask.terminal import some_of
 
 SOLUTION, DEVKIT, ANNOTATIONS = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12", "val_annotations.txt"
 _META, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
-_SPELLINGS = {"train": ("train", "training"), "val": ("val", "validation", "valid")}
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 
 
@@ -25,6 +25,14 @@ class Layout(StrEnum):
     KAGGLE = "Kaggle tree"
     OFFICIAL = "official tars"
     SHARDS = "WebDataset shards"
+    TABLE = "image files"
+
+
+class Listed(NamedTuple):
+    """The images of a folder that label files assign to one split."""
+
+    files: list[Path]
+    classes: dict[int, str]  # by the image's number in the folder's index
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Location:
     layout: Layout
     sources: list[Path]  # one folder, one official tar, or the shards
     manifest: Manifest | None = None  # if `vitmask pack` wrote the shards
+    listed: Listed | None = None  # if label files choose its images
 
     @property
     def base(self) -> Path:
@@ -41,8 +50,6 @@ class Location:
         return self.sources[0].parent if self.layout is Layout.SHARDS else self.sources[0]
 
     def index(self) -> Index:
-        if self.layout is Layout.SHARDS and self.manifest is None:
-            require_all_shards(self.sources)
         return cached_index(self.sources, self._scan)
 
     def class_folders(self) -> list[str]:
@@ -61,38 +68,11 @@ class Location:
         return scanner.finish()
 
 
-def find_splits(
-    root: Path, val_split: str | None, *, need_train: bool
-) -> tuple[Location | None, Location, str | None]:
-    """The training split, the validation split, and the latter's name if it is not the usual one."""
-    train, val = locate(root, "train"), locate(root, val_split or "val")
-    if need_train and train is None:
-        raise _missing_split(root, "train")
-    if val:
-        return train, val, val_split
-    # Among other folders, and with no training split, `test` may be the name of a class.
-    if not val_split and (train or len(_folders_in(root)) <= 1) and (test := locate(root, "test")):
-        return train, test, "test"
-    if train or val_split or parquet_files(root):
-        raise _missing_split(root, val_split or "val")
-    return None, Location(Layout.FOLDERS, [root]), None  # the root is the split itself
-
-
-def find_training_split(root: Path) -> Location:
-    """The training split. Class folders with no splits above them are one."""
-    if train := locate(root, "train"):
-        return train
-    if locate(root, "val") or locate(root, "test") or parquet_files(root):
-        raise _missing_split(root, "train")
-    return Location(Layout.FOLDERS, [root])
-
-
 def locate(root: Path, split: str) -> Location | None:
     """Where `root` holds the split of that name, in any layout that can be read in place."""
-    if manifest := read_manifest(root):
-        shards = manifest.shards_of(split, root)
-        return Location(Layout.SHARDS, shards, manifest) if shards else None
-    names = (*_spellings(split), f"ilsvrc2012_img_{split}")
+    if read_manifest(root):
+        return locate_in_pack(root, split)
+    names = (*spellings(split), f"ilsvrc2012_img_{split}")
     # The root may be anywhere along Kaggle's path.
     for parent in (root.joinpath(*_KAGGLE[depth:]) for depth in range(len(_KAGGLE), -1, -1)):
         folders = _folders_in(parent) if parent.is_dir() else {}
@@ -107,20 +87,10 @@ def locate(root: Path, split: str) -> Location | None:
     return Location(Layout.SHARDS, shards) if shards else None
 
 
-def _missing_split(root: Path, split: str) -> DataError:
-    if parquet_files(root):
-        return DataError(
-            f"{root} holds parquet files, which cannot be read in shuffled order. "
-            "Convert them once with `vitmask pack SRC DST`, and set data.root to DST."
-        )
-    found = some_of(entry.name for entry in visible_entries(root)) or "nothing"
-    return DataError(
-        f"Found no {split} split in {root}, which holds {found}. Point data.root at the folder that has "
-        f"{split}/<class>/ folders, Kaggle's ILSVRC folder, ILSVRC2012_img_{split}.tar, or shards named "
-        f"like imagenet1k-{split}-0000.tar."
-        + ("" if split == "train" else " data.val_split chooses the split to validate on.")
-        + " With only training images, set data.val_fraction=0.1."
-    )
+def locate_in_pack(root: Path, split: str) -> Location | None:
+    manifest = read_manifest(root)
+    shards = manifest and manifest.shards_of(split, root)
+    return Location(Layout.SHARDS, shards, manifest) if shards else None
 
 
 def _folders_in(parent: Path) -> dict[str, Path]:
@@ -132,60 +102,35 @@ def parquet_files(root: Path) -> list[Path]:
     return sorted(path for depth in range(3) for path in root.glob("*/" * depth + "[!.]*.parquet"))
 
 
-def names_split(file_name: str, split: str) -> bool:
-    """Whether one of the words in a file's name is a spelling of the split."""
-    return not set(re.findall("[a-z]+", file_name.lower())).isdisjoint(_spellings(split))
+def tables_in(folder: Path) -> list[Path]:
+    """The files in a folder that may be the user's label files."""
+    found = (entry for entry in visible_entries(folder) if entry.name.lower().endswith((".csv", ".tsv")))
+    return [Path(entry.path) for entry in found if entry.is_file() and not entry.name.startswith("LOC_")]
 
 
-def _spellings(split: str) -> tuple[str, ...]:
-    return _SPELLINGS.get(split, (split.lower().rstrip("/"),))
-
-
-def find_labels(root: Path, images: Path) -> tuple[Path, dict[str, str]] | None:
-    """The label file of a flat validation split, and the class that it gives to each image's stem.
+def find_labels(root: Path, base: Path, split: str, images: Images, column: str | None) -> Table | None:
+    """The label file of a flat validation split in `base`.
 
     It may lie anywhere from the images up to the root, and on up to the top of a Kaggle tree.
     """
-    readers = {SOLUTION: _read_table, ANNOTATIONS: _read_table}
-    readers |= {DEVKIT + suffix: _read_devkit for suffix in ("", ".tar.gz", ".tar")}
-    for folder in (images, *images.parents):
-        for name, read in readers.items():
-            if (folder / name).exists():
-                return folder / name, read(folder / name)
-        if folder != images and not folder.parent.is_relative_to(root) and folder.name not in _KAGGLE:
+    for folder in (base, *base.parents):
+        for name in (SOLUTION, ANNOTATIONS, DEVKIT, f"{DEVKIT}.tar.gz", f"{DEVKIT}.tar"):
+            if (path := folder / name).exists():
+                table = _read_devkit(path) if name.startswith(DEVKIT) else read_table(path, images)
+                if table and name == ANNOTATIONS:  # it has no header, and a box after the class
+                    return replace(table, others=dict(list(table.others.items())[:1]))
+                if table and split != "test":
+                    return table
+        for path in tables_in(folder) if folder.is_dir() else ():
+            is_its_own = folder == base or names_split(path.name, split)
+            if is_its_own and (table := read_table(path, images)) and table.has_labels(column, split):
+                return table
+        if folder != base and not folder.parent.is_relative_to(root) and folder.name not in _KAGGLE:
             break
     return None
 
 
-def _read_table(path: Path) -> dict[str, str]:
-    """Kaggle's table, which has a header, or Tiny ImageNet's, which has none."""
-    columns, has_header = ["imageid", "predictionstring"], path.name == SOLUTION
-    form = (
-        "the header ImageId,PredictionString on top" if has_header else "an image and its class on each row"
-    )
-    remedy = f"Download it again, or save it as UTF-8 CSV with {form}."
-    try:
-        lines = path.read_text("utf-8-sig").strip().splitlines()
-        delimiter = csv.Sniffer().sniff("".join(lines[:1]), ",;\t").delimiter
-        table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
-    except (UnicodeError, csv.Error) as error:
-        raise DataError(f"Cannot read {path}: {error}. {remedy}") from None
-    header = [cell.lower() for cell in rows.pop(0)] if rows and has_header else columns
-    if not set(columns) <= set(header):
-        raise DataError(f"{path} starts with {lines[0][:80]!r}. {remedy}")
-    labels: dict[str, str] = {}
-    for row in rows:
-        image, prediction = map(dict(zip(header, row, strict=False)).get, columns)
-        if not image or not prediction:
-            raise DataError(f"{path} lacks the image or class in {delimiter.join(row)[:80]!r}. {remedy}")
-        name, label = Path(image).stem, prediction.split()[0]  # Kaggle's class is followed by a box
-        if labels.setdefault(name, label) != label:
-            raise DataError(f"{path} gives {name} two classes, {labels[name]} and {label}. Remove one row.")
-    return labels
-
-
-def _read_devkit(path: Path) -> dict[str, str]:
+def _read_devkit(path: Path) -> Table:
     """The official labels. They number the classes in an order of their own, which meta.mat explains."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
@@ -200,7 +145,8 @@ def _read_devkit(path: Path) -> dict[str, str]:
         synsets = loadmat(io.BytesIO(files[_META]), squeeze_me=True)["synsets"].reshape(-1)
         wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
         ids = files[_TRUTH].decode("utf-8-sig").split()
-        return {f"ILSVRC2012_val_{number:08d}": wnids[int(id)] for number, id in enumerate(ids, start=1)}
+        stems = [f"ILSVRC2012_val_{number + 1:08d}" for number in range(len(ids))]
+        return Table(path, stems, [None] * len(ids), {"class": [wnids[int(id)] for id in ids]})
     except (OSError, EOFError, LookupError, ValueError, tarfile.TarError, zlib.error, MatReadError) as error:
         raise DataError(
             f"Cannot read data/{_META} and data/{_TRUTH} from {path} ({error!r:.200}). Download the devkit "

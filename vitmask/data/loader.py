@@ -2,23 +2,25 @@
 
 import math
 import os
+import pickle
+import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
 from torch.utils.data import DataLoader
 
 from vitmask.data._compat import stop_workers
 from vitmask.data.batches import Batch, Batches, Order
-from vitmask.data.transforms import Transform
 from vitmask.distributed import resources
 from vitmask.distributed.signals import exit_with_parent, stop_signals_blocked
 from vitmask.settings.validation import MAX_WORKERS
 
 _MEMORY_FOR_WORKERS = 0.5  # the share that their batches may take, unless data.workers is set
+_ROOM_FOR_LABELS = 4 << 20  # in bytes, and for all else in a batch but its pixels
 _BATCHES_PER_WORKER = 4  # two that wait, each in shared and then in pinned memory
 
 
@@ -78,45 +80,15 @@ class RankResources:
 
     cores: int
     memory: float
-    shared_memory: float
 
     @classmethod
     def measure(cls, ranks_per_node: int) -> "RankResources":
-        cores = min(resources.cores_of_rank(ranks_per_node), resources.core_quota() / ranks_per_node)
-        memory = min(psutil.virtual_memory().total, resources.memory_limit())
-        return cls(
-            max(1, int(cores)), memory / ranks_per_node, resources.shared_memory_limit() / ranks_per_node
-        )
+        return cls(resources.cores_of_rank(ranks_per_node), resources.memory_limit() / ranks_per_node)
 
     def workers_for(self, batch_bytes: int) -> int:
         """A loader worker for each core but one, as far as their batches fit in memory."""
-        room = min(_MEMORY_FOR_WORKERS * self.memory, self.shared_memory)
+        room = _MEMORY_FOR_WORKERS * self.memory
         return max(1, min(self.cores - 1, int(room / (_BATCHES_PER_WORKER * batch_bytes)), MAX_WORKERS))
-
-
-def loading_advice(
-    waiting: float, workers: int, cores: int, transform: Transform, *, on_cpu: bool, from_files: bool
-) -> str:
-    """What would speed up a run that spends the share `waiting` of its time waiting for batches."""
-    needed = max(workers + 1, math.ceil(max(workers, waiting) / max(1 - waiting, 0.01)))
-    if on_cpu:  # where workers take their cores from the model
-        remedies = [f"set data.workers={min(needed, max(cores, workers + 1))}"]
-    elif needed < cores:
-        remedies = [f"set data.workers={needed}"]
-    else:
-        remedies = [f"give each rank {needed + 1} cores for {needed} workers (srun --cpus-per-task)"]
-    if transform.augment.rand_augment and not (transform.augment.on_device or transform.patching or on_cpu):
-        remedies.append("set augment.on_device=true, so that the device carries out RandAugment")
-    if from_files:
-        remedies += [
-            "shrink large images once with `vitmask pack --short-side 256`",
-            "copy them to a local disk",
-        ]
-    else:
-        remedies.append("make your Dataset's __getitem__ faster")
-    return "\n  - ".join(
-        [f"A rank has {workers} loader worker(s) and {cores} core(s). What would help:", *remedies]
-    )
 
 
 class BatchLoader:
@@ -145,7 +117,7 @@ class BatchLoader:
             batches,
             batch_size=None,
             sampler=range(length) if numbers is None else _Sampler(numbers),
-            collate_fn=_unchanged,
+            collate_fn=partial(_handed_over, workers),
             num_workers=workers,
             pin_memory=pin,
             persistent_workers=workers > 0,
@@ -180,8 +152,28 @@ class _Sampler:
         return iter(self.numbers())
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+@dataclass(frozen=True)
+class _ByValue:
+    """A batch that goes through the worker's pipe, and arrives as itself."""
+
+    batch: Batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.batch),)
+
+
+def _handed_over(workers: int, batch: Batch) -> Batch | _ByValue:
+    """The batch in shared memory, or by value if that is short, as Docker's 64 MB are.
+
+    Left to torch, a batch that does not fit is lost in a background thread, and the run waits for ever.
+    """
+    if not workers:
+        return batch
+    free = shutil.disk_usage("/dev/shm").free if sys.platform == "linux" else math.inf
+    if free > workers * (batch.pixels.nbytes + _ROOM_FOR_LABELS):  # all may write at once
+        with suppress(RuntimeError):
+            return batch._replace(pixels=batch.pixels.share_memory_())
+    return _ByValue(batch)
 
 
 def _start_worker(parent: int, worker: int) -> None:

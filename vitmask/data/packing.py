@@ -2,9 +2,11 @@
 
 import io
 import json
+import math
 import multiprocessing
 import os
 import re
+import shlex
 import sys
 import tarfile
 from collections import Counter
@@ -24,9 +26,18 @@ from PIL import Image
 from vitmask.atomic import atomic_write
 from vitmask.data import layouts
 from vitmask.data.classes import as_imagenet
-from vitmask.data.decoding import UnreadableImageError, decode
-from vitmask.data.files import FileSplit, open_files
+from vitmask.data.decoding import (
+    ORIENTATION,
+    Decoder,
+    UnreadableImageError,
+    orientation_of,
+    quiet_pillow,
+    traits_of,
+)
+from vitmask.data.files import FileSplit, list_files
 from vitmask.data.index import visible_entries
+from vitmask.data.root import Root
+from vitmask.data.split_names import WHOLE, names_split, split_called
 from vitmask.data.webdataset import (
     INCOMPLETE,
     MANIFEST,
@@ -37,20 +48,27 @@ from vitmask.data.webdataset import (
 )
 from vitmask.distributed.signals import exit_with_parent, stop_signals_blocked
 from vitmask.errors import DataError
+from vitmask.settings import DataSettings
 from vitmask.terminal import progress, say, some_of, warn
 
 Samples = Callable[[], Iterator[tuple[str, bytes, int]]]  # reads one shard's images: name, content, label
 Plan = tuple[list[str], dict[str, list[Samples]]]  # the classes, and each split's shards
 Written = tuple[Contents, list[str]]  # what a shard holds, and the names of its unreadable images
-_SHARD_NAME = re.compile(r"\.?(train|validation)-\d{4,}\.tar(\.partial)?")
-_PREFIXES = {"train": "train", "val": "validation"}
+_SHARD_NAME = re.compile(r".+-\d{4,}\.tar(\.partial)?")
 _QUALITY = 90
 
 _jobs: list[Callable[[], Written]] = []  # in a worker, which inherits them so that no index is pickled
 
 
 def pack(
-    source: Path, target: Path, *, short_side: int | None, shard_size: int, workers: int, max_pixels: int
+    source: Path,
+    target: Path,
+    *,
+    short_side: int | None,
+    shard_size: int,
+    workers: int,
+    max_pixels: int,
+    label_column: str | None = None,
 ) -> None:
     """Write the data set in `source` to the new folder `target`, as shards of `shard_size` images.
 
@@ -60,13 +78,13 @@ def pack(
         raise DataError(f"There is no folder {source}. SRC is the folder that holds train and val.")
     if target.resolve().is_relative_to(source.resolve()):
         raise DataError(f"{target} is inside the data set. Choose a DST outside it.")
-    has_train = layouts.locate(source, "train") is not None
-    if has_train or not layouts.parquet_files(source):
-        classes, splits = _plan_files(source, has_train, shard_size, max_pixels)
+    if layouts.locate(source, "train") or not layouts.parquet_files(source):
+        data = {"name": "folder", "root": str(source), "max_pixels": max_pixels, "label_column": label_column}
+        classes, splits = _plan_files(DataSettings.parse(data), shard_size)
     else:
         classes, splits = _plan_parquet(source)
     shards = {
-        f"{_PREFIXES[split]}-{number:04d}.tar": samples
+        f"{'validation' if split == 'val' else split}-{number:04d}.tar": samples
         for split, parts in splits.items()
         for number, samples in enumerate(parts)
     }
@@ -87,14 +105,31 @@ def pack(
         )
     images = sum(held["images"] for held in contents.values())
     say(f"Packed {images:,} images into {len(shards):,} shards ({sum(sizes.values()) / 1e6:,.1f} MB).")
-    say(f"Train on them with data=imagenet data.root={target}")
+    say(f"Train on them with data=imagenet {shlex.quote(f'data.root={target}')}")
 
 
-def _plan_files(source: Path, has_train: bool, shard_size: int, max_pixels: int) -> Plan:
-    dataset = open_files(source, max_pixels=max_pixels, need_train=has_train)
-    say(f"Data: {dataset.summary()}")
+def _plan_files(data: DataSettings, shard_size: int) -> Plan:
+    """Every split that has labels, under its own name."""
+    root = Root(data)
+    dataset = list_files(data, need_train=root.locate("train") is not None)
+    splits = {"train": dataset.train, "test" if dataset.is_unnamed_test else "val": dataset.val}
+    if dataset.val is dataset.train:
+        own = split_called(root.path.name) or WHOLE
+        splits = {own if dataset.is_unsplit else "train": dataset.train}
+    for name in [] if dataset.is_unsplit else root.other_splits(splits):
+        try:
+            other = list_files(data.model_copy(update={"val_split": name}), need_train=False, quiet=True)
+            if other.classes != dataset.classes:
+                raise DataError("Its classes are not those of the other splits.")
+            splits[name] = other.val
+        except DataError as error:
+            say(f"Left out {name}: {error}")
+    counts = ", ".join(f"{len(split.labels):,} in {name}" for name, split in splits.items() if split)
+    say(f"Data: {dataset.title}: {len(dataset.classes):,} classes; images: {counts}")
     parts: dict[str, list[Samples]] = {}
-    for name, split in dataset.splits().items():
+    for name, split in splits.items():
+        if split is None:
+            continue
         assert isinstance(split, FileSplit)
         count = len(split.labels)
         # Streaming readers shuffle only a little, so a shard must not hold just one class.
@@ -118,17 +153,25 @@ def _plan_parquet(source: Path) -> Plan:
     """One shard for each parquet file."""
     found = layouts.parquet_files(source)
     splits = {
-        split: [file for file in found if layouts.names_split(str(file.relative_to(source)), split)]
-        for split in _PREFIXES
+        split: [file for file in found if names_split(str(file.relative_to(source)), split)]
+        for split in ("train", "val", "test")
     }
-    if not splits["val"]:
-        raise DataError(
-            f"No parquet file in {source} has val or validation in its name. Rename the ones to score on."
-        )
-    require_whole_series(files := [*splits["train"], *splits["val"]])
+    if not all(map(_has_labels, splits["test"])):
+        splits["test"] = []
+    if not (files := [file for own in splits.values() for file in own]):
+        splits, files = {WHOLE: found}, found
+    if others := [file.name for file in found if file not in files]:
+        say(f"Left out {some_of(others)}: they have no labels, or no train, val or test in their names.")
+    require_whole_series(files)
     classes = _parquet_classes(files)
     say(f"Data: {source} (parquet): {len(classes):,} classes, {len(files):,} files")
     return classes, {split: [partial(_parquet_rows, file) for file in own] for split, own in splits.items()}
+
+
+def _has_labels(path: Path) -> bool:
+    file = _open_parquet(path)
+    labels = file.read(["label"])["label"].to_pylist() if "label" in file.schema_arrow.names else [None]
+    return all(isinstance(label, int) and label >= 0 for label in labels)
 
 
 def _parquet_classes(files: list[Path]) -> list[str]:
@@ -136,10 +179,9 @@ def _parquet_classes(files: list[Path]) -> list[str]:
     highest, declared = 0, dict[tuple[str, ...], Path]()
     for path in files:
         file = _open_parquet(path)
-        labels = file.read(["label"])["label"].to_pylist()
-        if not all(isinstance(label, int) and label >= 0 for label in labels):
-            raise DataError(f"{path} has rows without a class index in `label`. Leave unlabelled files out.")
-        highest = max([highest, *labels])
+        if not _has_labels(path):
+            raise DataError(f"{path} lacks a class index in a column `label`. Leave unlabelled files out.")
+        highest = max([highest, *file.read(["label"])["label"].to_pylist()])
         metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
         feature = metadata.get("info", {}).get("features", {}).get("label", {})
         if names := tuple(map(str, feature.get("names", []))):
@@ -174,7 +216,7 @@ def _open_parquet(path: Path) -> Any:
         file = pyarrow.parquet.ParquetFile(path)
     except (OSError, ValueError) as error:
         raise DataError(f"{path} is not a whole parquet file ({error}). Download it again.") from None
-    if not {"image", "label"} <= set(file.schema_arrow.names):
+    if "image" not in file.schema_arrow.names:
         raise DataError(f"{path} has the columns {file.schema_arrow.names}. Name them `image` and `label`.")
     return file
 
@@ -251,10 +293,18 @@ def _write_shard(
 
 
 def _shrunk(content: bytes, short_side: int, max_pixels: int) -> bytes:
-    image = Image.fromarray(decode(content, max_pixels))
-    if min(image.size) <= short_side:
+    """The image at that size, with its orientation and transparency. One of over 8 bits stays as it is."""
+    image = Image.fromarray(Decoder(max_pixels, upright=False)(content))
+    if min(image.size) <= short_side or not math.isnan((traits := traits_of(content, max_pixels)).peak):
         return content
+    exif = Image.Exif()
+    with quiet_pillow():
+        original = Image.open(io.BytesIO(content))
+        image = original.convert("RGBA") if traits.transparent else image
+        original.load()  # which turns a TIFF upright, and drops its tag
+        exif[ORIENTATION] = orientation_of(original)
     width, height = (round(side * short_side / min(image.size)) for side in image.size)
-    buffer = io.BytesIO()
-    image.resize((width, height), Image.Resampling.BICUBIC).save(buffer, "JPEG", quality=_QUALITY)
+    options = {"format": "PNG"} if traits.transparent else {"format": "JPEG", "quality": _QUALITY}
+    small = image.resize((width, height), Image.Resampling.BICUBIC)
+    small.save(buffer := io.BytesIO(), exif=exif if exif[ORIENTATION] != 1 else b"", **options)
     return buffer.getvalue()

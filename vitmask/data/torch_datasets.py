@@ -2,10 +2,12 @@
 
 import hashlib
 import operator
+import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,17 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset, Subset
 
+from vitmask.data._compat import has_sixteen_bit_colour
 from vitmask.data.classes import MAX_CLASSES
 from vitmask.data.dataset import Dataset, spread
-from vitmask.data.decoding import to_rgb
+from vitmask.data.decoding import Decoder, Traits, UnreadableImageError, traits_of_image
+from vitmask.data.survey import SURVEY, UNKNOWN, Place, decoder_for, digest_of, survey_files
 from vitmask.errors import DataError
+from vitmask.settings import DataSettings
 from vitmask.terminal import progress
+
+# What a run reads at its start, only for the fingerprint.
+_MOST_ITEMS, _MOST_ITEM_BYTES, _MOST_ARRAY_BYTES = 20_000, 500 * 10**6, 4 * 10**9
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,8 @@ class _TorchSplit:
     split: str
     items: Any
     labels: np.ndarray
+    digests: np.ndarray
+    decoder: Decoder
 
     def name(self, index: int) -> str:
         return f"{self.split}/{index:05d}"
@@ -36,7 +46,7 @@ class _TorchSplit:
                 f"Item {index} of the {self.split} Dataset has the label {label}, and had "
                 f"{self.labels[index]} at the start or in its `targets`. Give each item one label."
             )
-        return _as_pixels(image)
+        return _as_pixels(image, self.decoder)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.labels.tobytes())
@@ -45,16 +55,19 @@ class _TorchSplit:
         return digest.hexdigest()[:16]
 
 
-def from_torch_datasets(pair: Any, title: str, *, need_train: bool = True) -> Dataset:
+def from_torch_datasets(pair: Any, title: str, data: DataSettings) -> Dataset:
     """The data set that a pair of torch Datasets makes: the training and the validation one."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise DataError(
             f"{title} gives a {type(pair).__name__}. Return two Datasets: the training and the validation "
             "one."
         )
+    given = dict(zip(("train", "val"), pair, strict=True))
+    found = {split: _labels_and_survey(split, items, data.max_pixels) for split, items in given.items()}
+    decoder = decoder_for(data, (survey for _, survey in found.values()))
     train, val = (
-        _TorchSplit(split, items, _labels(split, items))
-        for split, items in zip(("train", "val"), pair, strict=True)
+        _TorchSplit(split, given[split], labels, survey["digest"], decoder)
+        for split, (labels, survey) in found.items()
     )
     labels = np.concatenate([train.labels, val.labels])
     classes = _class_names(train.items) or list(map(str, range(min(train.labels.max() + 1, MAX_CLASSES))))
@@ -68,17 +81,27 @@ def from_torch_datasets(pair: Any, title: str, *, need_train: bool = True) -> Da
     if train.pixels(0).dtype != val.pixels(0).dtype:
         raise DataError(f"One Dataset of {title} gives float images and the other does not. Make them alike.")
     prepared = val.pixels(0).dtype != np.uint8
-    return Dataset(title, "torch Datasets", classes, train if need_train else None, val, prepared)
+    return Dataset(title, "torch Datasets", classes, train, val, prepared, white_level=decoder.white_level)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators of torch's CPU, NumPy and Python."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """A block in which the global generators of torch, NumPy and Python all follow `seed`."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        yield
+    """A block in which those generators follow `seed`. After it, they go on from where they were."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng([]):
+            seed_generators(seed)
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 def _item(items: Any, index: int, seed: int = 0) -> tuple[Any, int]:
@@ -94,7 +117,8 @@ def _item(items: Any, index: int, seed: int = 0) -> tuple[Any, int]:
         ) from None
 
 
-def _labels(split: str, items: Any) -> np.ndarray:
+def _labels_and_survey(split: str, items: Any, max_pixels: int) -> tuple[np.ndarray, np.ndarray]:
+    """It reads every item, unless the labels are listed, and its sources are known or it is too large."""
     if isinstance(items, IterableDataset) or not all(hasattr(items, n) for n in ("__len__", "__getitem__")):
         raise DataError(
             f"The {split} data is a {type(items).__name__}. Give a Dataset with __len__ and __getitem__: "
@@ -102,14 +126,43 @@ def _labels(split: str, items: Any) -> np.ndarray:
         )
     if not len(items):
         raise DataError(f"The {split} Dataset is empty.")
-    if (stated := _targets(items)) is not None:
-        return stated
-    labels = np.empty(len(items), np.int64)
-    with progress(f"Reading the {split} labels", len(items)) as update:
-        for index in range(len(items)):
-            labels[index] = _item(items, index)[1]
+    count, stated, sources = len(items), _targets(items), _source_digests(items, max_pixels)
+    first, plain = _item(items, 0)[0], Decoder(max_pixels)
+    is_deep = not np.isnan(_traits(first).peak)  # so the white level needs them all
+    affordable = min(_MOST_ITEMS, _MOST_ITEM_BYTES // _as_pixels(first, plain).nbytes + 1)
+    indices = (
+        range(count) if stated is None or is_deep else spread(count, affordable if sources is None else 1)
+    )
+    labels, survey = np.empty(count, np.int64), np.full(count, np.array(UNKNOWN, SURVEY))
+    with progress(f"Reading the {split} items", count) as update:
+        for index in indices:
+            image, labels[index] = _item(items, index)
+            with suppress(UnreadableImageError):
+                traits = _traits(image)
+                survey[index] = digest_of(_as_pixels(image, plain).tobytes()), *traits
             update(index + 1)
-    return labels
+    if sources is not None:
+        survey["digest"] = sources
+    return labels if stated is None else stated, survey
+
+
+def _source_digests(items: Any, max_pixels: int) -> np.ndarray | None:
+    """Each item's digest, if the Dataset lists its files or holds its pixels as torchvision's do."""
+    if isinstance(items, Subset):
+        whole = _source_digests(items.dataset, max_pixels)
+        return None if whole is None else whole[np.asarray(items.indices)]
+    samples, pixels = getattr(items, "samples", None), getattr(items, "data", None)
+    with suppress(TypeError, LookupError):  # those names mean something else
+        if (
+            isinstance(samples, list)
+            and len(samples) == len(items)
+            and os.path.isfile(os.fspath(samples[0][0]))
+        ):
+            return survey_files(lambda n: Place(os.fspath(samples[n][0])), len(samples), max_pixels)["digest"]
+        is_array = isinstance(pixels, np.ndarray | torch.Tensor) and pixels.ndim >= 3
+        if is_array and len(pixels) == len(items) and pixels.nbytes <= _MOST_ARRAY_BYTES:
+            return np.array([digest_of(row.tobytes()) for row in np.asarray(pixels)], np.uint64)
+    return None
 
 
 def _targets(items: Any) -> np.ndarray | None:
@@ -128,9 +181,18 @@ def _class_names(items: Any) -> list[str]:
     return [] if getattr(items, "target_transform", None) else list(map(str, getattr(items, "classes", [])))
 
 
-def _as_pixels(image: Any) -> np.ndarray:
+def _traits(image: Any) -> Traits:
+    return traits_of_image(image, _file_of(image)) if isinstance(image, Image.Image) else Traits()
+
+
+def _file_of(image: Any) -> bytes:
+    """The file behind a PIL image, where Pillow would lose half of its bits."""
+    return Path(image.filename).read_bytes() if has_sixteen_bit_colour(image) and image.filename else b""
+
+
+def _as_pixels(image: Any, decoder: Decoder) -> np.ndarray:
     if isinstance(image, Image.Image):
-        return to_rgb(image)
+        return decoder.convert(image, _file_of(image))
     is_tensor = isinstance(image, torch.Tensor)
     array = np.asarray(image.float() if is_tensor and image.is_floating_point() else image)
     pixels = array[:, :, None] if array.ndim == 2 else array

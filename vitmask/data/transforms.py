@@ -38,6 +38,7 @@ class Preprocessing:
     crop_pct: float
     squash: bool = False  # resize both sides to fit, as Hugging Face's ViTs do, in place of the short one
     prepared: bool = False  # the data set gives floats, so they are not divided by 255
+    white_level: float | None = None  # of images with more than 8 bits
 
 
 def choose_preprocessing(
@@ -69,7 +70,7 @@ def choose_preprocessing(
         )
     if data.crop_pct is not None and stated.get("squash"):  # asking for a crop is asking for timm's protocol
         stated |= {"squash": False, "interpolation": usual["interpolation"]}
-    stated |= {"size": (height, width), "prepared": dataset.prepared}
+    stated |= {"size": (height, width), "prepared": dataset.prepared, "white_level": dataset.white_level}
     found = Preprocessing(**stated)
     return replace(found, **data.model_dump(include=set(_KEYS), exclude_none=True))
 

@@ -14,8 +14,9 @@ from typing import Any, TypedDict
 
 from vitmask.data.decoding import is_image_name
 from vitmask.data.index import Scanner, files_in, is_image
+from vitmask.data.split_names import spellings
 from vitmask.errors import DataError
-from vitmask.terminal import progress, some_of, warn
+from vitmask.terminal import progress, some_of
 
 PACK_FORMAT = 1
 MANIFEST = "vitmask-pack.json"
@@ -46,7 +47,7 @@ class Manifest:
 
     def shards_of(self, split: str, folder: Path) -> list[Path]:
         """The split's shards, which must all be there."""
-        shards = [folder / name for name in self.shards if name.startswith(split)]
+        shards = [folder / name for name in self.shards if name.rpartition("-")[0] in spellings(split)]
         for shard in shards:
             if not shard.is_file() or shard.stat().st_size != self.shards[shard.name]:
                 raise DataError(f"{shard} is missing or has changed size. Copy it again, or pack again.")
@@ -121,20 +122,21 @@ def _samples_in(scanner: Scanner, shard: Path) -> Iterator[tuple[tarfile.TarInfo
             yield images[0], int(label)
 
 
-def require_all_shards(shards: list[Path]) -> None:
+def require_all_shards(shards: list[Path], *, may_count_from_one: bool) -> None:
     """Refuses shards that are fewer than their numbers say, or than the _info.json that timm's come with."""
     info, present = shards[0].with_name("_info.json"), {shard.name for shard in shards}
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # none, or another program's
         for split in json.loads(info.read_bytes())["splits"].values():
-            if present & (listed := set(split["filenames"])) and (missing := sorted(listed - present)):
+            may_count_from_one |= present == (listed := set(split["filenames"]))
+            if present & listed and (missing := sorted(listed - present)):
                 raise DataError(
                     f"{info.parent} lacks {some_of(missing, 3)}. Download or copy what is missing. To use "
                     f"only the shards that are there, remove {info.name}."
                 )
-    require_whole_series(shards)
+    require_whole_series(shards, may_count_from_one=may_count_from_one)
 
 
-def require_whole_series(files: Iterable[Path]) -> None:
+def require_whole_series(files: Iterable[Path], *, may_count_from_one: bool = False) -> None:
     """Refuses numbered files with a gap, or fewer than a name such as train-00000-of-00294 promises."""
     series = defaultdict[tuple[Path, str, str, str], list[str]](list)
     for file in files:
@@ -144,7 +146,7 @@ def require_whole_series(files: Iterable[Path]) -> None:
         numbers = set(map(int, written))
         if min(numbers) > 1 and not total and not any(number.startswith("0") for number in written):
             continue  # such as a year, or an image size
-        counts_from_one = int(total) in numbers if total else min(numbers) == 1
+        counts_from_one = int(total) in numbers if total else may_count_from_one and min(numbers) == 1
         expected = range(counts_from_one, int(total) + counts_from_one if total else max(numbers))
         width = min(map(len, written))
         if missing := [f"{prefix}{n:0{width}d}{suffix}" for n in expected if n not in numbers]:
@@ -153,5 +155,3 @@ def require_whole_series(files: Iterable[Path]) -> None:
                 "files that are there, number them from 0 without a gap"
                 + (f" and without {suffix.partition('.')[0]}." if total else ".")
             )
-        if counts_from_one and not total:
-            warn(f"{folder} has no {prefix}{0:0{width}d}{suffix}. Unless they count from 1, it is missing.")

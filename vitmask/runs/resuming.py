@@ -10,6 +10,7 @@ from vitmask.errors import RunError
 from vitmask.redaction import without_secrets
 from vitmask.runs.commands import for_shell
 from vitmask.runs.directory import Record, RunDirectory
+from vitmask.runs.upgrade import align_fingerprints
 from vitmask.settings.attention import own_code
 from vitmask.settings.keys import differing_keys, flatten
 
@@ -18,6 +19,10 @@ _LOGISTICS = (
     "attention.label",
     "callbacks.",
     "checkpoint.",
+    "data.exif_orientation",  # these four change the fingerprint wherever they change the data
+    "data.label_column",
+    "data.legacy_reading",
+    "data.white_level",
     "data.max_unreadable",
     "data.max_pixels",
     "data.root",  # the fingerprint stands for the data
@@ -127,6 +132,7 @@ def _changed_settings(*configs: Mapping[str, Any]) -> list[str]:
 
 def _changed_data(run: RunDirectory, earlier: Record, record: Record) -> list[str]:
     changes = []
+    align_fingerprints([earlier, record])
     for split, title in (("train", "training"), ("val", "validation")):
         before, after = (
             f"{data['images'][split]:,} images, {data['fingerprint'][split]}"
@@ -135,6 +141,8 @@ def _changed_data(run: RunDirectory, earlier: Record, record: Record) -> list[st
         # A validation image that stopped the run has to be mended, and nothing was scored with it yet.
         if before != after and (split == "train" or any("val/loss" in row for row in run.metrics.read())):
             changes.append(f"the {title} data was ({before}) and is now ({after})")
+    if changes and earlier["config"]["data"]["legacy_reading"] > record["config"]["data"]["legacy_reading"]:
+        changes.append("data.legacy_reading was true and is now false")
     return changes
 
 

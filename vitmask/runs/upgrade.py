@@ -46,6 +46,18 @@ def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[s
     return filled
 
 
+def align_fingerprints(records: list[dict[str, Any]]) -> None:
+    """Give a run that fingerprinted a sample of its data the full fingerprint of one with that sample."""
+    found = [
+        (data["fingerprint"], split, data.get("sampled_fingerprint", data["fingerprint"])[split])
+        for data in (record["data"] for record in records)
+        for split in data["fingerprint"]
+    ]
+    full = {(split, sampled): own[split] for own, split, sampled in found if own[split] != sampled}
+    for own, split, sampled in found:
+        own[split] = full.get((split, sampled), sampled) if own[split] == sampled else own[split]
+
+
 def upgrade_attention(section: dict[str, Any]) -> dict[str, Any]:
     """An `attention` section of format 1, of a run or of a checkpoint. `differential` kept every head."""
     fn = section.get("fn") or ""
@@ -80,6 +92,10 @@ def _record(record: dict[str, Any]) -> dict[str, Any]:
 
     if not is_watched and config.get("data", {}).get("name") == "sample":
         config["data"]["sample_val_images"] = 1000  # all that it had
+    elif not is_watched and "data" in config:
+        config["data"]["legacy_reading"] = True
+    if "as there is no val" in record.get("data", {}).get("layout", ""):
+        record["data"]["unnamed_test"] = True
     if "gated" in members_of(options) and config.get("optim", {}).get("weight_decay"):
         record["backend_version"] = "0.2"  # its matrix took no weight decay
 

@@ -97,6 +97,7 @@ class DataSettings(OpenSection):
     val_split: str | None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None
     sample_val_images: Annotated[int, Field(gt=0, le=10_000)] | None
+    label_column: Annotated[str, Field(coerce_numbers_to_str=True)] | None
     classes: Classes | Annotated[list[StrictInt | str], Field(min_length=1)] | None
     classes_are_indices: bool
     train_fraction: PositiveShare
@@ -108,6 +109,9 @@ class DataSettings(OpenSection):
     interpolation: Literal["bicubic", "bilinear"] | None
     mean: tuple[Mean, Mean, Mean] | None
     std: tuple[Deviation, Deviation, Deviation] | None
+    exif_orientation: bool | None
+    white_level: Annotated[float, Field(ge=1, le=2**32)] | None
+    legacy_reading: bool
     max_pixels: Annotated[int, Field(gt=0, le=10**12)]
     max_unreadable: Share
 

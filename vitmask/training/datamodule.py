@@ -118,7 +118,7 @@ class ImageDataModule(LightningDataModule):
         if not hasattr(self, "transform"):
             module = trainer.lightning_module if trainer else nn.Module()
             model = getattr(module, "model", module)
-            outputs = outputs_for_classes(model, self.dataset)
+            outputs = outputs_for_classes(model, self.dataset, training=stage == "fit")
             preprocessing = choose_preprocessing(self.settings, self.dataset, stated_input(model), {})
             self.use(Transform(preprocessing, self.augment, None), outputs)
         if trainer is None:

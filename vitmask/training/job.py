@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from vitmask.data.dataset import Dataset
+from vitmask.data.dataset import Dataset, full_fingerprint
 from vitmask.fingerprint import file_digest, fingerprint, is_installed
 from vitmask.runs.directory import Record
 from vitmask.settings import Settings
@@ -45,7 +45,11 @@ class Job:
                 "classes": len(dataset.classes),
                 "images": {name: len(split.labels) for name, split in splits},
                 "largest_class": float(np.bincount(dataset.val.labels).max() / len(dataset.val.labels)),
-                "fingerprint": {name: split.fingerprint() for name, split in splits},
+                "fingerprint": {name: full_fingerprint(split) for name, split in splits},
+                "sampled_fingerprint": {name: split.fingerprint() for name, split in splits},
+                "unnamed_test": dataset.is_unnamed_test,
+                "held_out": dataset.held_out,
+                "copies": dataset.copies,
             },
         }
 

@@ -22,7 +22,7 @@ from vitmask.numerics.runner import Captured, Runner, capture_calls
 from vitmask.runs.maps import ImageMaps, SiteMaps
 from vitmask.terminal import say, some_of
 from vitmask.training.job import Job
-from vitmask.training.setup import load_inputs, set_up
+from vitmask.training.setup import load_backend, load_inputs, set_up
 
 _USUAL_IMAGES = 4
 _MOST_PREFIX_TOKENS = 8
@@ -35,11 +35,13 @@ def measure_maps(
     settings = job.settings
     assert settings.model.weights is not None
     weights = read_weights(settings.model.weights, use_ema=settings.model.use_ema)
-    attention, dataset = load_inputs(job)
-    count = len(dataset.val.labels)
-    indices = range(len(files)) if files else range(0, count, -(-count // _USUAL_IMAGES))
     if files:
-        dataset = open_images(files, weights.outputs or 1, settings.data.max_pixels)
+        white_level, attention = weights.preprocessing.get("white_level"), load_backend(settings)
+        dataset = open_images(files, weights.outputs or 1, settings.data, white_level)
+    else:
+        attention, dataset = load_inputs(job)
+    count = len(dataset.val.labels)
+    indices = range(0, count, 1 if files else -(-count // _USUAL_IMAGES))
     ranks = Ranks(find_hardware(settings.trainer, None), RankAddress())
     setup = set_up(job, ranks, attention, dataset, weights)
     module, data = setup.module, setup.data

@@ -17,7 +17,7 @@ from vitmask.errors import WeightsError
 from vitmask.models.weights import read_weights
 from vitmask.settings import DataSettings
 from vitmask.training.job import Job
-from vitmask.training.setup import load_inputs, set_up
+from vitmask.training.setup import load_backend, set_up
 
 Guess = tuple[str, float]  # a class, and its probability
 
@@ -33,8 +33,8 @@ def predict(job: Job, files: list[Path], top: int) -> Iterator[list[Guess]]:
     if "_target_" in weights.design and not settings.data.image_size:  # only a library's design has the size
         sized = DataSettings.parse(settings.data.plain() | {"image_size": weights.preprocessing["size"]})
         job = replace(job, settings=settings.model_copy(update={"data": sized}))
-    attention, _ = load_inputs(job)
-    dataset = open_images(files, weights.outputs, settings.data.max_pixels)
+    attention = load_backend(settings)
+    dataset = open_images(files, weights.outputs, settings.data, weights.preprocessing.get("white_level"))
     with redirect_stdout(sys.stderr):
         setup = set_up(
             job, Ranks(find_hardware(settings.trainer, None), RankAddress()), attention, dataset, weights

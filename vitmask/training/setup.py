@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +20,10 @@ from vitmask.attention.swap import extra_loss
 from vitmask.data.batches import Images, derive_seed
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
-from vitmask.data.torch_datasets import seeded
+from vitmask.data.torch_datasets import seed_generators, seeded
 from vitmask.data.transforms import Patching, Transform, choose_preprocessing
 from vitmask.distributed.ranks import Ranks
-from vitmask.errors import AttentionError, ConfigError, VitmaskError, WeightsError
+from vitmask.errors import AttentionError, ConfigError, RunError, VitmaskError, WeightsError
 from vitmask.models.build import build_model, stated_input, whole_patches_only
 from vitmask.models.loading import Head, attention_heads, choose_design, choose_head, load_weights
 from vitmask.models.structure import Usage
@@ -33,7 +34,7 @@ from vitmask.numerics.runner import first_call
 from vitmask.recording.flops import count_flops
 from vitmask.recording.replay import Replay, unreached_sites
 from vitmask.redaction import without_secrets
-from vitmask.runs.directory import Record
+from vitmask.runs.directory import Record, RunDirectory
 from vitmask.settings import ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
 from vitmask.terminal import some_of
@@ -120,17 +121,31 @@ class DryRun:
         return {"sites": self.sites, "unreached": self.unreached, **kernels}
 
 
+def load_backend(settings: Settings) -> Attention:
+    chosen = settings.attention
+    with seeded(derive_seed(settings.seed, "attention")):  # an instance draws its weights on import
+        return load_attention(chosen.name, chosen.fn, chosen.arguments)
+
+
 def load_inputs(job: Job) -> tuple[Attention, Dataset]:
     """The attention backend and the data set, which are all it takes to tell one run from another."""
-    chosen, data, own = job.settings.attention, job.settings.data, None
-    with seeded(derive_seed(job.settings.seed, "attention")):  # an instance draws its weights on import
-        attention = load_attention(chosen.name, chosen.fn, chosen.arguments)
+    attention, data, own = load_backend(job.settings), job.settings.data, None
     if data.target:
         with seeded(data.subset_seed):  # so that a random split is the same on every rank and in every run
             config = {"_target_": data.target, **data.arguments, **({"root": data.root} if data.root else {})}
             own = job.instantiate(config, "data")
     native = job.settings.input.name == "native"
-    return attention, open_dataset(data, own, need_train=job.kind == "train", outlined=native)
+    held_out = _held_out_from(Path(job.settings.model.weights or ""))
+    return attention, open_dataset(
+        data, own, need_train=job.kind == "train", outlined=native, held_out=held_out
+    )
+
+
+def _held_out_from(weights: Path) -> dict[str, Any] | None:
+    """What the run behind these weights, if there is one, held out of a folder with no splits."""
+    with suppress(RunError, OSError, IndexError):
+        return RunDirectory.with_checkpoint(weights)[0].read()["data"].get("held_out")
+    return None
 
 
 def set_up(
@@ -160,7 +175,8 @@ def set_up(
     trains, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
     head = choose_head(settings.model, dataset.classes, weights, training=trains, indexed_heads=indexed)
     blueprint = ModelSettings.parse(design | {"grad_checkpointing": settings.model.grad_checkpointing})
-    torch.manual_seed(derive_seed(settings.seed, "weights"))
+    seed_generators(weights_seed := derive_seed(settings.seed, "weights"))
+    torch.manual_seed(weights_seed)  # on every device
     native = settings.input.name == "native"
     model = build_model(blueprint, head.outputs, native=native, instantiate=job.instantiate)
     with seeded(derive_seed(settings.seed, "attention")):

@@ -1,5 +1,6 @@
 """`vitmask train`: a whole training run, from its settings to the closing summary."""
 
+import os
 import shlex
 import time
 from contextlib import ExitStack
@@ -8,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from vitmask.data.batches import derive_seed
 from vitmask.distributed.ranks import Ranks
 from vitmask.distributed.signals import StopSignals
-from vitmask.errors import ConfigError, Interrupted
+from vitmask.errors import ChosenOnTestError, ConfigError, Interrupted
 from vitmask.models.build import nudge_weights
 from vitmask.numerics.probes import TOKENS
 from vitmask.recording.recorder import Recorder
@@ -22,7 +23,7 @@ from vitmask.recording.replay import digest_of
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.resuming import earlier_run, recipe_of
 from vitmask.runs.wandb_access import require_valid_project
-from vitmask.settings import Settings
+from vitmask.settings import CheckpointSettings, Settings
 from vitmask.settings.keys import flatten
 from vitmask.terminal import duration, progress, some_of, warn
 from vitmask.training.checkpoints import Checkpoints, Start, find_start
@@ -145,6 +146,9 @@ def _build_loop(
             f"{settings.optim.name} needs second derivatives, which fused kernels and masked_safe lack. Use "
             "attention=reference, or other attention in plain operations at every site."
         )
+    callbacks, saving = build_callbacks(settings.callbacks, job.instantiate), settings.checkpoint
+    if data.dataset.is_unnamed_test and not settings.data.legacy_reading:
+        saving = _choosing_nothing(saving, callbacks)
     is_dev_run, resumed = bool(settings.trainer.fast_dev_run), start.loop_state()
     logger = RunLogger(folder, {} if is_dev_run else settings.logger.lightning_loggers(), job.instantiate)
     saved_step = start.step if start.is_resume else None
@@ -161,9 +165,7 @@ def _build_loop(
         signals,
         recorder,
         logger,
-        checkpoints=None
-        if is_dev_run
-        else Checkpoints(recorder, settings.checkpoint, setup.about(), saved_step),
+        checkpoints=None if is_dev_run else Checkpoints(recorder, saving, setup.about(), saved_step),
         gradients=GradientMonitor(dict(module.model.named_parameters()), dry.unused, schedule.steps),
         unreadable=unreadable,
         probe_images=-(-TOKENS // dry.tokens),
@@ -174,7 +176,7 @@ def _build_loop(
         schedule,
         ranks,
         folder,
-        callbacks=[*build_callbacks(settings.callbacks, job.instantiate), callback],
+        callbacks=[*callbacks, callback],
         loggers=[*logger.others, logger],
         instantiate=job.instantiate,
         has_unused=bool(dry.unused),
@@ -184,6 +186,17 @@ def _build_loop(
     trainer.fit_loop = ResumableFitLoop(steps, start.step, schedule.epoch_steps)
     start.restore(module, trainer.scaler, ranks)
     return trainer, callback
+
+
+def _choosing_nothing(saving: CheckpointSettings, callbacks: list[Callback]) -> CheckpointSettings:
+    """The settings with no best.ckpt by a validation score. Raises if the user asked for such a choice."""
+    monitors = {type(callback).__name__: getattr(callback, "monitor", None) for callback in callbacks}
+    monitors["checkpoint.monitor"] = saving.changed().get("monitor")
+    monitors["A W&B sweep"] = "val/" if "WANDB_SWEEP_ID" in os.environ else None
+    for chooser, monitor in monitors.items():
+        if str(monitor).startswith("val"):
+            raise ChosenOnTestError(chooser)
+    return saving if monitors["checkpoint.monitor"] else saving.model_copy(update={"monitor": None})
 
 
 def _fit(trainer: Trainer, callback: RunCallback, first_step: int, *, shows_bar: bool) -> None:
@@ -202,7 +215,10 @@ def _fit(trainer: Trainer, callback: RunCallback, first_step: int, *, shows_bar:
     step = recorder.record["last_step"] = trainer.global_step
     early = f", stopped early at step {step:,} of {steps:,}" if step < steps else ""
     took = duration(time.perf_counter() - started)
-    ranks.say(f"Finished in {took}{early}: {describe_scores(module.scores)}", "bold green")
+    scores = describe_scores(module.scores) + data.dataset.score_note() * bool(module.scores)
+    ranks.say(f"Finished in {took}{early}: {scores}", "bold green")
+    if data.dataset.is_unnamed_test and not recorder.record.get("best"):
+        ranks.say("No best.ckpt was chosen on the test images. For one, validate with data.val_fraction=0.1.")
     if (best := recorder.record.get("best")) and best["step"] != step:
         score = f"{best['monitor']} {best['value']:.4g}"
         ranks.say(f"Best: {score} at step {best['step']:,}, in {run.best_checkpoint}")
