@@ -33,6 +33,7 @@ from vitmask.training.loop import ResumableFitLoop, RunCallback, StepLoop
 from vitmask.training.module import describe_scores
 from vitmask.training.monitors import GradientMonitor, UnreadableMonitor
 from vitmask.training.optimizer import build_optimizer, needs_second_derivative
+from vitmask.training.pickles import require_harmless_pickles
 from vitmask.training.schedule import Schedule
 from vitmask.training.setup import DryRun, Setup, dry_run, load_inputs, set_up
 from vitmask.training.trainer import build_callbacks, build_trainer
@@ -59,6 +60,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if earlier and earlier["status"] == "finished":
             ranks.say(f"{run.path} is finished already, so it is skipped.")
             return
+        if ranks.is_main and earlier and not settings.checkpoint.trust_pickles:
+            require_harmless_pickles(run)
         start = find_start(settings, run, ranks)
         if ranks.is_main and start.weights and not start.step:
             record["weights_digest"] = digest_of(start.weights.state.values())
