@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.commands import assert_same_run, custom, record, rows, train
+from tests.comparison.test_evidence import assert_short
 from vitmask.cli.main import main
 from vitmask.comparison.report import as_json
 from vitmask.comparison.verdicts import compare
@@ -27,7 +28,9 @@ def reported(*arguments, out):
 
 def compared(folder, **options):
     """The same without the figures, which take most of the command's time."""
-    return as_json(compare([folder], **options))
+    found = as_json(compare([folder], **options))
+    assert_short(found["backends"])
+    return found
 
 
 def each(key, folder, **options):
@@ -82,12 +85,12 @@ def test_real_runs_get_each_answer(tmp_path):
         train(tmp_path / name, "model.depth=1", *overrides)
     found = compared(tmp_path)["backends"]
     assert each("answer", tmp_path) == {name: answer for name, (answer, _) in runs.items()}
-    assert all(". " not in backend["summary"] for backend in found.values())
     assert {backend["outcome"] for backend in found.values()} == {"baseline", "inconclusive"}
     scores = [backend["top1"] for backend in found.values()]
     assert scores == sorted(scores, reverse=True)
     decided = found["wrong_key_gradient"]["decided_by"]
     assert "key gradient" in decided["explanation"]
+    assert "the key gradient is 1.01 times what it should be" in found["wrong_key_gradient"]["summary"]
     assert (decided["layer"], decided["step"] in (0, 4)) == ("blocks.0.attn", True)
     assert "detached" in found["detached_variant"]["summary"]
 
@@ -123,17 +126,17 @@ LOST = {"lost": "query gradient", "lost_error": 0.25, "better": "masked_safe", "
     ("probe", "answer", "words"),
     [
         ({"finite": False, "budget_used": None}, "non-finite", "from finite inputs"),
-        ({"fault": "Any words.", "fault_kind": "softmax_axis"}, "bug", "wrong axis"),
-        ({"fault": "Any words.", "fault_kind": "extra_loss"}, "bug", "extra loss"),
-        ({"float32_budget_used": 9.0, "float32_is_rounding": False}, "bug", "even in float32"),
-        (BEYOND | {"is_rounding": False}, "bug", "in bf16, and not by rounding"),
+        ({"fault": "Any words.", "fault_kind": "softmax_axis"}, "bug", "Any words."),
+        ({"float32_budget_used": 9.0, "float32_is_rounding": False}, "bug", "In float32"),
+        (BEYOND | {"is_rounding": False}, "bug", "declare it a variant"),
+        (BEYOND | {"is_rounding": False, "cause": "The mask is ignored."}, "bug", "The mask is ignored."),
         (BEYOND | {"is_rounding": False, "judged_against": "reference"}, "bug", "its reference"),
         (BEYOND | {"is_rounding": False, "judged_against": "itself"}, "precision", "in float32"),
         (BEYOND | {"judged_against": "itself", "max_score": None}, "precision", "in float32"),
         (BEYOND | {"is_rounding": True}, "precision", "as masked_safe does"),
         (BEYOND | {"is_rounding": True, "dtype": "float32"}, "precision", "TF32"),
         (BEYOND | {"is_rounding": True} | LOST, "precision", "query gradient is off by 25%"),
-        (LOST, "precision", "use masked_safe, which is off by 1%"),
+        (LOST, "precision", "Use masked_safe, which is off by 1%"),
         ({"judged_against": "itself"}, "variant", "train three"),
     ],
 )
@@ -150,10 +153,17 @@ def test_what_a_probe_found_decides(probe, answer, words, make, tmp_path):
     [
         ("reference", {}, "luck", "amplified rounding"),
         ("reference", {"start": START | {"output": [1.0, 2.1]}}, "bug", "its output is off by 4.5%"),
-        ("reference", {"start": {"fingerprint": "b", "output": [5.0, 5.0]}}, "luck", "first weights"),
-        ("reference", {"loss": 1.01}, "luck", "first losses"),
+        (
+            "reference",
+            {"start": {"fingerprint": "b", "output": [5.0, 5.0]}},
+            "unknown",
+            "first weights or batch",
+        ),
+        ("reference", {"loss": 1.01}, "unknown", "first losses"),
         ("reference", {"start": None}, "luck", "amplified rounding"),
-        ("control", {"start": START | {"fingerprint": "b"}, "loss": 1.01}, "luck", "amplified rounding"),
+        ("reference", {"start": None, "loss": 1.01}, "unknown", "first losses"),
+        ("control", {"loss": 1.01}, "luck", "amplified rounding"),
+        ("control", {"start": START | {"fingerprint": "b"}}, "unknown", "first weights or batch"),
         (
             "gated",
             {"start": START | {"output": [5.0, 5.0]}, "loss": 2, "probe": {"judged_against": "itself"}},
@@ -270,14 +280,16 @@ def test_best_of_chooses_on_the_first_seeds_and_judges_on_the_rest(make, tmp_pat
         compare([tmp_path], best_of="optim.rate")
 
 
-def test_other_settings_make_groups_or_a_refusal(make, tmp_path, capfd):
-    make("sdpa", 0), make("reference", 0, lr=0.5)
-    assert main(["compare", str(tmp_path)]) == 1
-    assert "reference: optim.lr=0.5" in capfd.readouterr().err
-    make("sdpa", 0, 10.0, lr=0.5), make("reference", 0, 81.0)
-    found = compared(tmp_path)["backends"]
-    assert found["reference (optim.lr=0.5)"]["top1_difference"]["mean"] == 70
-    assert found["reference (optim.lr=0.002)"]["top1_difference"]["mean"] == 1
+def test_the_validation_loss_speaks_where_top1_cannot(make, tmp_path):
+    for seed, gain in enumerate([1.0, -1.0, 0.5]):
+        make("sdpa", seed)
+        log = make("gated", seed, 80 + gain, probe={"judged_against": "itself"}) / "metrics.jsonl"
+        *training, last = rows(log.parent)
+        last["val/loss"] -= 0.2 + 0.001 * (seed - 1)
+        log.write_text("".join(json.dumps(row) + "\n" for row in (*training, last)))
+    gated = compared(tmp_path)["backends"]["gated"]
+    assert gated["outcome"] == "inconclusive"
+    assert "Top-1 cannot tell, but its validation loss is 0.200 lower" in gated["summary"]
 
 
 def test_watched_runs_and_the_trainers_are_groups_of_their_own(make, tmp_path):

@@ -114,13 +114,15 @@ def test_a_copy_is_luck_or_precision_and_without_its_scale_a_bug(
     models = {"copy": net(formula, **options), "unscaled": net(formula, root=None, **options)}
     found = watched(tmp_path, {"stock": net(sharpness=sharpness), **models}, autocast)
     assert answers(found) == {"stock": "baseline", "copy": answer, "unscaled": "bug"}
-    assert "scale in block.attn is 4 times that of stock" in found["unscaled"]["summary"]
+    assert (
+        "scale in block.attn is 4 times that of stock. The scale is missing" in found["unscaled"]["summary"]
+    )
 
 
 def test_the_scale_is_blamed_only_where_the_scores_bear_it_out(tmp_path):
     models = {"stock": net(), "hidden": net(scale_hidden), "reseeded": net(scores_scaled, root=None, seed=1)}
     assert answers(watched(tmp_path, models)) == {"stock": "baseline", "hidden": "luck", "reseeded": "bug"}
-    assert answers(as_json(compare([tmp_path], "reseeded"))["backends"])["stock"] == "luck"
+    assert answers(as_json(compare([tmp_path], "reseeded"))["backends"])["stock"] == "unknown"
     unusual = {"stock": net(scores_scaled, root=2.0), "copy": net(query_scaled, root=2.0)}
     assert answers(watched(tmp_path / "unusual", unusual)) == {"stock": "baseline", "copy": "luck"}
 

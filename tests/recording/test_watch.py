@@ -100,13 +100,14 @@ def test_the_answers_for_a_loop_of_ones_own(tmp_path):
         "wrong with dropout": (with_dropout("scale"), "bug"),
         "not rescaled": (with_dropout("not rescaled"), "bug"),
         "batch_first": (Net(batch_first=False), "bug"),
-        "other weights": (Net(seed=1), "luck"),
+        "other weights": (Net(seed=1), "unknown"),
     }
     for number, (name, (model, _)) in enumerate(models.items()):
         fit(model, watch(model, tmp_path / str(number), name=name), range(1, 3))
     found = answers(tmp_path)
     assert {name: entry["answer"] for name, entry in found.items()} == {n: a for n, (_, a) in models.items()}
-    assert all("diff_models" in found[name]["summary"] for name in ("batch_first", "other weights"))
+    assert "diff_models" in found["batch_first"]["summary"]
+    assert "The scale is missing" in found["no scale"]["summary"]
 
 
 def test_what_differs_around_the_attention_is_not_called_rounding(tmp_path):
@@ -121,7 +122,7 @@ def test_what_differs_around_the_attention_is_not_called_rounding(tmp_path):
         fit(model, watch(model, tmp_path / f"{name}-0"), range(1, 9 if name == "longer" else 6))
     found = answers(tmp_path)
     assert found["batch_first"]["answer"] == "bug"  # although the head starts at zero
-    assert "number of steps" in found["longer"]["summary"]
+    assert "ended at step 8" in found["longer"]["summary"]
     assert "first losses" in found["dropout"]["summary"]
 
 
@@ -132,10 +133,10 @@ def test_a_lost_gradient_is_precision_for_the_baseline_too(tmp_path):
         fit(model, watch(model, tmp_path / name, name=name), range(1, 3), torch.bfloat16)
     found = answers(tmp_path)
     assert (found["sdpa"]["answer"], found["masked_safe"]["answer"]) == ("precision", "luck")
-    assert "use masked_safe" in found["sdpa"]["summary"]
+    assert "Use masked_safe" in found["sdpa"]["summary"]
     assert found["sdpa"]["gradient_error"] > 0.2 > 0.05 > found["masked_safe"]["gradient_error"]
     assert 0 < found["sdpa"]["gradient_bias"] <= 1
-    assert "which loses precision" in found["masked_safe"]["summary"]
+    assert "The baseline loses precision" in found["masked_safe"]["summary"]
 
     # A small error of the output, beyond its budget, must not take the lost gradient's place in the sentence.
     first = rows(tmp_path / "sdpa", file="probes.jsonl")[0]

@@ -54,12 +54,13 @@ def test_runs_compare_as_they_did_and_reading_changes_no_file(files):
     for name, then in json.loads((files / "sweep" / "comparison.json").read_text())["backends"].items():
         for key in then.keys() - {"summary", "runs", "decided_by", "top1_difference", "val_loss_difference"}:
             assert now[name][key] == then[key]
-        assert now[name]["decided_by"] == {"judged_against": "softmax"} | then["decided_by"]
+        wording = {"explanation": now[name]["decided_by"]["explanation"]}
+        assert now[name]["decided_by"] == {"judged_against": "softmax"} | then["decided_by"] | wording
         for key in ("top1_difference", "val_loss_difference"):
             assert now[name][key]["mean"] == then[key]["mean"] if then[key] else now[name][key] is None
     assert "detached" not in now or "A path is detached" in now["detached"]["summary"]
     assert backends(files / "diverged")["reference"]["summary"].endswith(
-        "step 1, in blocks.0.attn: use attention=masked_safe, which gives zeros there, or "
+        "step 1, in blocks.0.attn. Use attention=masked_safe, which gives zeros there, or "
         "vitmask.masked_softmax in your code."
     )
     found = as_json(compare([files / "custom", files / "eval"]))
@@ -91,7 +92,7 @@ def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, fil
     assert [row["step"] for row in rows(run, "train/loss")] == list(range(1, 61))
     assert {int(state["step"]) for state in checkpoint(run)["optimizer"]["state"].values()} == {60}
     first, *_, last = (row["sites"]["blocks.0.attn"] for row in rows(run, file="probes.jsonl"))
-    assert first.keys() == last.keys()
+    assert first.keys() == last.keys() - {"cause"}  # which a probe has only where it finds one
     assert [(backend, found["answer"]) for backend, found in backends(run).items()] == [
         (backend, found["answer"]) for backend, found in answers.items()
     ]

@@ -1,99 +1,118 @@
-"""Bug, precision or luck? The answer for each arm, and all the sentences that explain it."""
+"""The evidence and the outcome in words. A summary is two or three short sentences."""
 
-import math
 import re
-from typing import NamedTuple
+import textwrap
+from types import SimpleNamespace
 
-from vitmask.comparison import evidence
-from vitmask.comparison.outcomes import at_chance, learned_nothing
+from vitmask.comparison.evidence import Discrepancy, Evidence
+from vitmask.comparison.findings import Finding
+from vitmask.comparison.runs import Run
 from vitmask.comparison.statistics import ERROR_RATE, MAX_SEEDS
 from vitmask.comparison.verdicts import Comparison, Verdict
 
+Words = tuple[str, str]  # a sentence on what was found, and one on its cause or remedy
+
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
-_FAULTS = {
-    "wrong_backward": "its backward pass disagrees with finite differences",
-    "detached": "a path is detached, so its gradient disagrees with finite differences",
-    "softmax_axis": "its softmax runs over the wrong axis",
-    "dropout": "its attention dropout is wrong",
-    "extra_loss": "its extra loss differs from its reference's",
-}
-_MISMATCHES = {
-    "steps": "its number of steps differs",
-    "optimizer": "its optimiser differs",
-    "first weights": "its first weights or batch differ",
-    "first losses": "its first losses differ by more than rounding",
-}
 _YARDSTICKS = {
     "softmax": "",
-    "reference": " It is a variant, judged against its reference.",
-    "itself": " It is a variant with no reference, judged against itself: the formula itself is unchecked.",
+    "reference": "It is a variant, judged against its reference.",
+    "itself": "It is a variant with no reference, judged against itself: the formula itself is unchecked.",
 }
-
-
-class Wording(NamedTuple):
-    """An arm's evidence in words."""
-
-    explanation: str  # whole sentences
-    finding: str  # the same in one clause
-    remedy: str = ""  # another clause
+_AGAIN = "Make that the same, and train again."
+_IF_MEANT = "Make that the same, or name it in config= if it is meant."
+_DISCREPANCIES = {
+    "input": ("It differs from {baseline} in its {detail}, with no setting to explain that.", _AGAIN),
+    "no pair": ("It and the baseline have not finished on a common seed.", "Train both on the same seeds."),
+    "steps": (
+        "It ended at step {run.last_step:,}, and {baseline} at step {other.last_step:,}.",
+        "Let both run equally long.",
+    ),
+    "precision": ("It trained in {run.dtype}, and {baseline} in {other.dtype}.", _IF_MEANT),
+    "optimizer": ("Its optimiser differs from that of {baseline}.", _IF_MEANT),
+    "schedule": ("At step {detail:,}, its optimiser's settings differ from those of {baseline}.", _IF_MEANT),
+    "batches": ("At step {detail:,}, its batch differs from that of {baseline}.", _IF_MEANT),
+    "missed steps": (
+        "Probes missed steps of {run.title} after step {detail:,}, so a bug is not ruled out.",
+        "Train it again with probes all through.",
+    ),
+    "unreached": (
+        "Probes cannot reach {detail} in {run.title}, so a bug is not ruled out.",
+        "Test that attention with diff_models.",
+    ),
+    "wrong baseline": ("It is sound, but {baseline} is not.", "Mend that one, or choose another --baseline."),
+    "callbacks": ("Its callbacks differ from those of {baseline}, and may change what it learns.", _AGAIN),
+    "first weights": ("Its first weights differ from those of {baseline}.", "Start both from the same."),
+    "first batch": ("Its first batch differs from that of {baseline}.", "Give both the same batches."),
+    "start": (
+        "Its first weights or batch differ from those of {baseline}.",
+        "Seed both alike; diff_models compares their initialisation.",
+    ),
+    "no losses": ("It and {baseline} have no train/loss at a common step.", "Log it from the first step."),
+    "first losses": (
+        "Its first losses differ from those of {baseline} by more than rounding.",
+        "Compare their labels, losses and dropout.",
+    ),
+}
+_OBSTACLES = {
+    "unfinished": "It has no finished run with a val/top1.",
+    "unpaired": "It has no finished run with the same seed as one of {baseline}.",
+    "other images": "It was scored on other images than {baseline}, so the scores cannot be compared.",
+    "diverged": "Some of its runs went non-finite, so the rest would flatter it.",
+    "nothing learned": "Nothing was learned: it and {baseline} both score as guessing does.",
+}
 
 
 def answer_of(verdict: Verdict) -> str:
     """One word: non-finite, unknown, bug, precision, baseline, luck or variant."""
-    if verdict.is_baseline and _is_taken_as_it_is(verdict):
-        return "baseline"
-    if (numerics := verdict.evidence.verdict) != "rounding":
-        return "bug" if numerics == "different" else numerics
-    return "baseline" if verdict.is_baseline else "luck" if verdict.evidence.is_softmax else "variant"
+    return verdict.evidence.answer
 
 
 def summary_of(verdict: Verdict) -> str:
-    """One sentence: what was found, how much it moved top-1, and what to do next."""
-    finding, remedy = _summary(verdict)
-    return f"{_capitalised(finding)}: {remedy}."
-
-
-def wording_of(found: evidence.Evidence) -> Wording:
-    """The words for each kind of evidence."""
-    record, against = found.run.record, found.place.judged_against
-    check = "check_attention" if found.run.is_watched else "`vitmask check`"
-    match found:
-        case evidence.Diverged(place=place):
-            where = f"at step {place.step:,}" + (f", in {place.layer}" if place.layer else "")
-            return Wording(record["error"], f"it went non-finite {where}", record["non_finite"]["remedy"])
-        case evidence.NonFiniteResult(reading=reading):
-            what = f"its {reading.figures['worst']} has a NaN or an infinity from finite inputs"
-            return Wording(
-                f"{_capitalised(what)}.", f"{what} in {reading.layer}", f"{check} tries the usual causes"
-            )
-        case evidence.Fault(reading=reading):
-            finding = _FAULTS[reading.figures["fault_kind"]]
-            return Wording(reading.figures["fault"], finding, f"run {check} for the details")
-        case evidence.OtherOutput(baseline=baseline, gap=gap):
-            finding = (
-                f"from the same weights and batch as {baseline.title}, its output is off by {_percent(gap)}"
-            )
-            remedy = "run diff_models on the two to find the module"
-            return Wording(f"Its attention calls are right, but {finding}.", finding, remedy)
-        case evidence.OtherScale():
-            return _other_scale(found)
-        case evidence.OtherFormula():
-            return _other_formula(found, check)
-        case evidence.BeyondBudget():
-            return _beyond_budget(found)
-        case evidence.LostGradient():
-            return _lost_gradient(found)
-        case evidence.Sound(deviation=deviation):
-            within = f"Its error in {_dtype(found)} is at most {_budgets(deviation)}."
-            return Wording(within + _YARDSTICKS[against], "its probes were sound")
-    return _unprobed(found)
+    """What was found, how much it moved top-1, and the cause or what to do next."""
+    answer, finding, discrepancies = verdict.evidence
+    if answer == "non-finite":
+        return " ".join(_finding(finding))
+    if answer in ("bug", "precision"):
+        return " ".join(filter(None, (*_finding(finding), _effect(verdict))))
+    if verdict.error is not None:
+        return f"{_effect(verdict)} Mend that, and run it again."
+    if answer == "unknown":
+        found, remedy = _discrepancy(discrepancies[0], verdict)
+        return f"{found} {_effect(verdict)} {remedy}"
+    is_probed = finding.kind == "sound"
+    found = {
+        "baseline": "It is the baseline, and it is sound." if is_probed else "It is the baseline.",
+        "variant": "It is meant to differ, and it is sound." if is_probed else "It is meant to differ.",
+        "luck": "It is the same computation.",
+    }[answer]
+    if verdict.learned_nothing and (top1 := verdict.mean("val/top1")) is not None:
+        is_fraction = finding.run.is_watched and top1 <= 1
+        remedy = (
+            "Log val/top1 in percent." if is_fraction else "Train longer, or check the labels and the rate."
+        )
+        return f"{found} It scores {top1:.2f}%, as a constant guess would, so nothing was learned. {remedy}"
+    return " ".join(filter(None, (found, _effect(verdict), _conclusion(verdict))))
 
 
 def explain_numerics(verdict: Verdict) -> str:
-    """The evidence, and the probe that it comes from."""
-    layer, step, seed, *_ = verdict.evidence.place
-    where = "" if step is None else f" Decided by {layer or 'the loss'} at step {step:,}, seed {seed}."
-    return wording_of(verdict.evidence).explanation + where
+    """The measurement that decided, where it was made, and every discrepancy."""
+    _, finding, discrepancies = verdict.evidence
+    (layer, step, seed, _, against), record = finding.place, finding.run.record
+    sentences = [record["error"] if finding.kind == "diverged" else _finding(finding)[0]]
+    if finding.kind == "unprobed":
+        sentences.append(record["probe_error"] or record["error"])
+    if off := finding.deviation:
+        used = f"{off.budget_used:{',.0f' if off.budget_used >= 10 else '.2f'}}"
+        sentences.append(f"The error of its {off.worst} is {used} times what rounding allows.")
+    if finding.lost:
+        sentences.append(f"The lost gradient has a bias of {finding.lost.figures['gradient_bias']:.2f}.")
+    sentences.append(_YARDSTICKS[against])
+    if step is not None:
+        sentences.append(f"Decided by {layer or 'the loss'} at step {step:,}, seed {seed}.")
+    if finding.verdict in ("rounding", "unknown"):
+        firsts = {each.kind: each for each in reversed(discrepancies)}
+        sentences += [_discrepancy(each, verdict)[0] for each in discrepancies if each is firsts[each.kind]]
+    return " ".join(dict.fromkeys(filter(None, sentences)))
 
 
 def explain_outcome(verdict: Verdict, margin: float) -> str:
@@ -101,14 +120,8 @@ def explain_outcome(verdict: Verdict, margin: float) -> str:
     baseline = verdict.group.baseline
     if verdict.is_baseline:
         return "The others are compared with it, seed by seed."
-    if not verdict.seeds:
-        return "It has no finished run with a val/top1."
-    if not verdict.pairs:
-        return f"It has no finished run with the same seed as one of {baseline}."
-    if diverged := sum(run.diverged for run in verdict.runs):
-        return f"{diverged} of its {len(verdict.runs)} runs went non-finite, so the rest would flatter it."
-    if learned_nothing(verdict.pairs):
-        return f"Nothing was learned: it and {baseline} both score at chance level."
+    if verdict.obstacle:
+        return _OBSTACLES[verdict.obstacle].format(baseline=baseline)
     doubt = "One seed cannot tell" if len(verdict.pairs) == 1 else "The gap may be luck"
     more = f"{'Over' if verdict.seeds_needed == MAX_SEEDS else 'About'} {verdict.seeds_needed} seeds in all"
     how = "" if verdict.runs[0].is_watched else ", and sweep.max_seeds adds them"
@@ -116,14 +129,14 @@ def explain_outcome(verdict: Verdict, margin: float) -> str:
         "equivalent": f"Its top-1 is within {margin:g} points of {baseline}'s.",
         "better": f"Its top-1 is higher than {baseline}'s by more than luck explains.",
         "worse": f"Its top-1 is lower than {baseline}'s by more than luck explains.",
-        "inconclusive": f"{doubt}. {more} should settle it{how}.",
+        "inconclusive": f"{_by_loss(verdict) or f'{doubt}.'} {more} should settle top-1{how}.",
     }[verdict.outcome]
 
 
 def explain_method(comparison: Comparison) -> str:
     """The baseline, the error rate, the margin and the look."""
     if comparison.baseline is None:
-        return "Every backend crashed, so there is no baseline."
+        return "Every arm crashed, so there is no baseline."
     later = f" This is look {comparison.look} at these runs, and the intervals allow for the earlier ones."
     return (
         f"Differences are from {comparison.baseline}, paired by seed. The chance of any false outcome is at "
@@ -131,193 +144,142 @@ def explain_method(comparison: Comparison) -> str:
     ) + later * (comparison.look > 1)
 
 
-def _is_taken_as_it_is(verdict: Verdict) -> bool:
-    """Whether it is the trainer's `stock` on a model in which probes have nothing to judge."""
-    run = verdict.evidence.run
-    return verdict.evidence.verdict == "unknown" and run.has_nothing_to_probe and not run.is_watched
+def wording_of(evidence: Evidence) -> SimpleNamespace:
+    return SimpleNamespace(explanation=_finding(evidence.finding)[0])
 
 
-def _summary(verdict: Verdict) -> tuple[str, str]:
-    answer, (_, finding, remedy), effect = answer_of(verdict), wording_of(verdict.evidence), _effect(verdict)
-    if answer == "non-finite":
-        return finding, remedy
-    if verdict.error is not None:
-        error = re.sub(r"\.\s+", "; ", verdict.error.strip().partition("\n")[0].rstrip(". "))
-        probed = "" if answer == "unknown" else f"{finding}, but "
-        return f"{probed}it crashed ({error})", "mend that, and run it again"
-    if answer in ("unknown", "bug", "precision"):
-        return f"{finding}, and {effect}", remedy
-    finished = [run for run in verdict.runs if run.finished]
-    sound = "the model as it is, with nothing to probe" if _is_taken_as_it_is(verdict) else "sound"
-    if learned_nothing(verdict.pairs) if verdict.pairs else finished and at_chance(finished):
-        kind = {"variant": "meant to differ and sound", "luck": "the same computation"}.get(answer, sound)
-        remedy = "train longer, or check the labels and the learning rate"
-        if verdict.runs[0].is_watched and (verdict.mean("val/top1") or 0) <= 1:
-            remedy = "if val/top1 was logged as a fraction, log it in percent"
-        return f"it is {kind}, but nothing was learned, as {_score(verdict)}, which is chance", remedy
-    if answer == "baseline":
-        return f"it is {sound}, and {effect}", "the others are compared with it"
-    if answer == "variant":
-        return f"it is meant to differ and is sound, and {effect}", _next_for_variant(verdict)
-    return _luck(verdict, effect)
-
-
-def _luck(verdict: Verdict, effect: str) -> tuple[str, str]:
-    run, baseline = verdict.runs[0], verdict.baseline
-    sound = f"it is softmax attention within rounding, and {effect}"
-    if baseline is None or verdict.top1 is None:
-        return sound, "to see a gap, finish both it and the baseline on one seed"
-    if not baseline.evidence.is_softmax:
-        other = {"different": "has a bug", "precision": "loses precision", "rounding": "is a variant"}
-        why = other.get(baseline.evidence.verdict, "is not known to be")
-        return f"{sound}, which {why}", "there is nothing to fix in this one"
-    same = f"it is the same computation, and {effect}"
-    if run.tuning != baseline.runs[0].tuning:
-        return same, "the gap is luck or that setting"
-    if mismatch := evidence.find_mismatch(verdict.pairs):
-        what = "the two loops" if run.is_watched else "the two runs' devices, versions and callbacks"
-        finding = f"its attention is the same computation, and {effect}, but {_MISMATCHES[mismatch]}"
-        return finding, f"compare {what}, and run diff_models on the models"
-    if verdict.top1.difference.mean == 0:
-        return same, "there is nothing to fix"
-    if verdict.outcome in ("better", "worse"):
-        return same, "so steady a gap is rare by luck, so run `vitmask check` and add seeds"
-    cause = "rounding, or another draw of dropout" if run.attention_dropout else "amplified rounding"
-    if run.is_watched:
-        return same, f"if the two loops are the same, that is {cause}"
-    return same, f"that is {cause}, so there is nothing to fix"
-
-
-def _next_for_variant(verdict: Verdict) -> str:
-    if not verdict.pairs:
-        return "train the baseline on the same seeds"
-    if verdict.outcome != "inconclusive":
-        return {
-            "better": "that is more than luck, so try it at full scale",
-            "worse": "that is more than luck, so retune it or drop it",
-            "equivalent": "that is no real difference, so choose by speed",
-        }[verdict.outcome]
-    if len(verdict.pairs) == 1:
-        return "one seed cannot tell that from luck, so train three"
-    if (needed := verdict.seeds_needed) in (None, MAX_SEEDS):
-        return "that may be luck, and it would take a steadier recipe to tell"
-    how = f"about {needed} seeds" if verdict.runs[0].is_watched else f"sweep.max_seeds={needed}"
-    return f"that may be luck, and {how} should settle it"
+def _by_loss(verdict: Verdict) -> str:
+    if not (verdict.loss_outcome and verdict.val_loss):
+        return ""
+    loss = f"{abs(verdict.val_loss.mean):.3f} {'lower' if verdict.loss_outcome == 'better' else 'higher'}"
+    return f"Top-1 cannot tell, but its validation loss is {loss}, which is more than luck."
 
 
 def _effect(verdict: Verdict) -> str:
+    baseline, top1 = verdict.group.baseline, verdict.mean("val/top1")
+    if verdict.error is not None:
+        cause = re.split(r"\.\s|\n", verdict.error.strip())[0].rstrip(".")
+        return f"It crashed: {textwrap.shorten(cause, 100, placeholder=' …')}."
+    if top1 is None:
+        return "It has no final top-1."
+    if verdict.obstacle == "other images":
+        return f"It scores {top1:.2f}%, on other images than {baseline}."
+    tuned = f"At {verdict.tuned.removeprefix('at ')} it" if verdict.tuned else "It"
     if verdict.top1 is None:
-        effect = _score(verdict)
-    elif abs(gap := verdict.top1.difference.mean) < 0.005:
-        effect = f"it scores the same as {verdict.group.baseline}"
+        return f"{tuned} scores {top1:.2f}%."
+    if abs(gap := verdict.top1.difference.mean) < 0.005:
+        return f"{tuned} scores the same as {baseline}."
+    return f"{tuned} scores {abs(gap):.2f} points {'above' if gap > 0 else 'below'} {baseline}."
+
+
+def _conclusion(verdict: Verdict) -> str:
+    """What to make of the score of a sound arm."""
+    answer, run = answer_of(verdict), verdict.runs[0]
+    if answer == "baseline":
+        return ""
+    if verdict.top1 is None:
+        alike = {"other images": "Score both on the same.", "unpaired": "Train both on the same seeds."}
+        return alike.get(verdict.obstacle or "", "")
+    is_settled = verdict.outcome in ("better", "worse")
+    if answer == "luck":
+        if verdict.baseline and verdict.baseline.evidence.verdict == "precision":
+            return "The baseline loses precision, so there is nothing to fix in this one."
+        if verdict.top1.difference.mean == 0:
+            return "There is nothing to fix."
+        if is_settled:
+            return "So steady a gap is rare by luck: add seeds to be sure."
+        cause = "rounding, or another draw of dropout" if run.attention_dropout else "amplified rounding"
+        return f"That is {cause}, so there is nothing to fix."
+    if verdict.outcome != "inconclusive":
+        return "That is more than luck." if is_settled else "That is within the margin."
+    if verdict.loss_outcome or run.is_evaluation:
+        return _by_loss(verdict)
+    if len(verdict.pairs) == 1:
+        return "One seed cannot tell that from luck, so train three."
+    if (needed := verdict.seeds_needed) in (None, MAX_SEEDS):
+        return "That may be luck, and it would take a steadier recipe to tell."
+    how = f"about {needed} seeds" if run.is_watched else f"sweep.max_seeds={needed}"
+    return f"That may be luck, and {how} should settle it."
+
+
+def _discrepancy(found: Discrepancy, verdict: Verdict) -> Words:
+    (kind, run, other, detail), baseline = found, verdict.group.baseline
+    if kind == "unprobed":
+        return _unprobed(run)
+    text, remedy = _DISCREPANCIES[kind]
+    return text.format(baseline=baseline, run=run, other=other, detail=detail), remedy
+
+
+def _finding(found: Finding) -> Words:
+    run, (layer, step, _, _, against) = found.run, found.place
+    figures, where = found.reading.figures if found.reading else {}, f" in {layer}" if layer else ""
+    other = found.other.title if found.other else ""
+    match found.kind:
+        case "diverged":
+            remedy = run.record["non_finite"]["remedy"]
+            return f"It went non-finite at step {step:,}{where}.", f"{remedy[:1].upper()}{remedy[1:]}."
+        case "non-finite result":
+            cause = "Look for a fully masked row, or for scores that overflow."
+            return f"Its {figures['worst']}{where} has a NaN or an infinity from finite inputs.", cause
+        case "fault":
+            return figures["fault"], ""
+        case "other formula":
+            unnamed = "That is not softmax attention: declare it a variant if it is meant."
+            unnamed = unnamed if against == "softmax" else "It differs from its reference."
+            return f"In {_error(found)}, and not by rounding.", figures.get("cause", unnamed)
+        case "other scale":
+            cause = figures.get("cause", f"Scale the scores as {other} does.")
+            return f"Its attention scale{where} is {found.size:.3g} times that of {other}.", cause
+        case "other output":
+            text = f"From the same weights and batch as {other}, its output is off by {_percent(found.size)}."
+            return text, "The cause lies around the attention calls: diff_models names the module."
+        case "beyond budget" | "lost gradient":
+            return _lost_precision(found)
+        case "sound":
+            return "Its probes are sound.", ""
+        case "unprobed":
+            return _unprobed(run)
+
+
+def _unprobed(run: Run) -> Words:
+    if run.failed:
+        return f"A crash came before any probe of {run.title}.", "Mend that, and run it again."
+    if run.record["probe_error"]:
+        reason, remedy = "Probing failed", "Its run.json says why, under probe_error."
+    elif run.is_evaluation:
+        reason, remedy = "An evaluation runs no probe", "Only training gives an answer."
+    elif run.is_watched or run.has_nothing_to_probe:
+        reason, remedy = "Probes found no plain softmax attention", "Test it with diff_models."
     else:
-        effect = f"it scores {abs(gap):.2f} points {'above' if gap > 0 else 'below'} {verdict.group.baseline}"
-    return f"{verdict.tuned} {effect}".lstrip()
+        reason, remedy = "No probe ran", "Train with probes.enabled=true."
+    return f"{reason} in {run.title}, so a bug is not ruled out.", remedy
 
 
-def _score(verdict: Verdict) -> str:
-    top1 = verdict.mean("val/top1")
-    return "it has no final top-1" if top1 is None else f"it scores {top1:.2f}%"
-
-
-def _unprobed(found: evidence.Evidence) -> Wording:
-    record = found.run.record
-    if found.run.failed:
-        explanation = f"It crashed before any probe. {record['error'] or ''}"
-        return Wording(explanation, "it crashed before any probe", "mend that")
-    if error := record["probe_error"]:
-        return Wording(f"Probing failed. {error}", "probing failed", "run.json says why, under probe_error")
-    if found.run.is_watched or found.run.has_nothing_to_probe:
-        finding = "the probes found no plain softmax attention in it, so a bug is not ruled out"
-        remedy = "compare it with a model that you trust, by diff_models"
-        return Wording(f"{_capitalised(finding)}.", finding, remedy)
-    explanation = "Its runs have no probes. Train with probes.enabled=true."
-    return Wording(explanation, "no probe ran, so a bug is not ruled out", "train with probes.enabled=true")
-
-
-def _other_scale(found: evidence.OtherScale) -> Wording:
-    ratio, other = found.reading.figures["scale"] / found.other.figures["scale"], found.other.run.title
-    finding = (
-        f"its attention scale in {found.reading.layer or 'the model'} is {ratio:.3g} times that of {other}"
-    )
-    remedy = "divide the scores by the square root of the head width, once"
-    if not math.isclose(found.other.figures["scale"], 1):
-        remedy = f"scale the scores as {other} does"
-    return Wording(f"It computes a softmax rightly, but {finding}.", finding, remedy)
-
-
-def _other_formula(found: evidence.OtherFormula, check: str) -> Wording:
-    deviation, remedy = found.deviation, f"run {check} to name the cause"
-    where = "even in float32" if found.in_float32 else f"in {_dtype(found)}, and not by rounding,"
-    explanation = f"{_capitalised(where).rstrip(',')}, its {deviation.worst} is off by {_budgets(deviation)}."
-    if found.place.judged_against == "softmax":
-        right, remedy = "softmax attention", f"{remedy}, or declare it a variant if that is meant"
-        explanation += " That is a bug, unless it is meant to differ: then set attention.variant=true."
+def _lost_precision(found: Finding) -> Words:
+    assert found.deviation is not None
+    if found.lost:  # the larger error
+        figures, remedy = found.lost.figures, "Compute that attention in float32."
+        error = _is_off(figures["dtype"], figures["lost"], figures["lost_error"])
+        if better := figures["better"]:
+            remedy = f"Use {better}, which is off by {_percent(figures['better_error'])} on the same inputs."
+    elif found.deviation.dtype == "float32":
+        error, remedy = _error(found), "It computes in TF32 or half precision: turn that off for float32."
     else:
-        right = "what its reference computes"
-        explanation += f" It is not {right}."
-    return Wording(explanation, f"it is not {right}, since {where} {_error(deviation)}", remedy)
+        example = ", as masked_safe does" * (found.place.judged_against == "softmax")
+        error, remedy = _error(found), f"Compute its scores and softmax in float32{example}."
+    return f"The formula is right, but in {error}.", remedy
 
 
-def _beyond_budget(found: evidence.BeyondBudget) -> Wording:
-    deviation, dtype, against = found.deviation, _dtype(found), found.place.judged_against
-    if against == "itself":
-        right = "Its backward pass is right"
-    elif (in_float32 := found.reading.deviation(in_float32=True)) is None:
-        right = "It does not run in float32, and its error is that of rounding"
-    else:
-        right = "It is right in float32" if in_float32.budget_used <= 1 else "Its formula is right"
-    score = found.reading.figures["max_score"]
-    scores = "" if score is None else f", with scores up to {score:{',.0f' if score >= 10 else '.2g'}}"
-    explanation = (
-        f"{right}, but in {dtype} its {deviation.worst} is off by {_budgets(deviation)}{scores}."
-        f"{_YARDSTICKS[against]}"
-    )
-    finding = f"the formula is right, but in {dtype} {_error(deviation)}, which is more than rounding needs"
-    if dtype == "float32":
-        remedy = "it computes in TF32 or half precision, so turn that off if you need float32"
-    elif found.lost:  # the larger error
-        _, finding, remedy = _lost_gradient(found.lost)
-    else:
-        remedy = "compute its scores and softmax in float32" + ", as masked_safe does" * (
-            against == "softmax"
-        )
-    return Wording(explanation, finding, remedy)
+def _error(found: Finding) -> str:
+    assert found.deviation is not None
+    return _is_off(found.deviation.dtype, found.deviation.part, found.deviation.error)
 
 
-def _lost_gradient(found: evidence.LostGradient) -> Wording:
-    figures = found.reading.figures
-    loses = f"in {_dtype(found)} its {figures['lost']} is off by {_percent(figures['lost_error'])}"
-    explanation = (
-        f"It rounds no worse than a fused kernel, but {loses}, with a bias of "
-        f"{figures['gradient_bias']:.2f}. That happened in {found.count:,} of {found.readings:,} readings."
-    )
-    remedy = "compute that attention in float32"
-    if better := figures["better"]:
-        remedy = f"use {better}, which is off by {_percent(figures['better_error'])} on the same inputs"
-    yardstick = _YARDSTICKS[found.place.judged_against]
-    return Wording(explanation + yardstick, f"the formula is right, but {loses}", remedy)
-
-
-def _dtype(found: evidence.Probed) -> str:
-    dtype = found.reading.figures["dtype"]
-    return _SHORT_DTYPES.get(dtype, dtype)
-
-
-def _error(deviation: evidence.Deviation) -> str:
-    return f"its {deviation.part} is off by {_percent(deviation.error)}"
-
-
-def _budgets(deviation: evidence.Deviation) -> str:
-    used = deviation.budget_used
-    return f"{used:{',.0f' if used >= 10 else '.2f'}} times what rounding allows"
+def _is_off(dtype: str, part: str, error: float) -> str:
+    return f"{_SHORT_DTYPES.get(dtype, dtype)} its {part} is off by {_percent(error)}"
 
 
 def _percent(share: float) -> str:
     if share >= 10:
         return f"{share:,.0f} times its size"
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
-
-
-def _capitalised(clause: str) -> str:
-    return clause[0].upper() + clause[1:]

@@ -1,285 +1,264 @@
-"""Is it the same computation? What an arm's probes, and the start of its runs, show.
+"""Bug, precision or luck? An arm's answer, from its probes and from all that sets it apart from the baseline.
 
-The findings here are data. answers.py puts them into words.
+`luck` is not what is left when the probes find nothing. It needs an empty list of discrepancies, and so does
+`variant`. answers.py puts the same list into words.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection, Iterator
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from vitmask.comparison.arms import Group, Pair
+from vitmask.comparison.findings import Finding, Place, Reading, readings_in, worst_finding
 from vitmask.comparison.runs import Run
-from vitmask.runs.logs import Row
 from vitmask.settings.keys import flatten
 
-Mismatch = Literal["steps", "optimizer", "first weights", "first losses"]
-
 _EARLY_STEPS = 5  # up to here, training has not amplified rounding
+_SHORT_STRETCH = 50  # steps without a probe that any run may have; a longer one may be half of the run
 # How far apart two right runs may start: in true float32, and in any coarser arithmetic.
 _OUTPUT_TOLERANCE = 2e-3, 0.1
 _LOSS_TOLERANCE = 1e-3, 2e-2
 _SCALE_TOLERANCE = 1e-2  # a scale may have been rounded to half precision
+_BATCH_TOLERANCE = 1e-5  # of a sum of squares in float32
+
+_FAULTS = {"different": "bug", "precision": "precision", "non-finite": "non-finite"}
+
+# The config keys that explain why one of `Run.inputs` differs.
+_CHOSEN_BY = {
+    "training data": ("data.", "input."),
+    "validation data": ("data.", "input."),
+    "weights file": ("model.weights", "model.use_ema"),
+    "model code": ("model._target_",),
+    "first step": ("from_run",),
+}
+_PREPROCESSING = ("batch_size", "image_size", "crop_pct", "interpolation", "mean", "std", "workers")
 
 
-class Deviation(NamedTuple):
-    """How far a site's results are from float64's, in one arithmetic."""
+class Discrepancy(NamedTuple):
+    """A way in which an arm is unlike the baseline and is not meant to be, or evidence that is missing."""
 
-    budget_used: float  # the largest error, in units of what rounding may cost
-    worst: str  # the result that has it, such as "key gradient"
-    part: str  # the output if that is off too, since the gradients follow from it; otherwise `worst`
-    error: float  # of that part, relative to its size
-    is_rounding: bool  # beyond the budget: whether coarser rounding explains it
-
-
-class Reading(NamedTuple):
-    """What one probe measured at one site. docs/precision.md lists the figures."""
-
+    kind: Literal[
+        "unprobed",
+        "input",
+        "no pair",
+        "steps",
+        "precision",
+        "optimizer",
+        "missed steps",
+        "unreached",
+        "wrong baseline",
+        "callbacks",
+        "first weights",
+        "first batch",
+        "start",  # one of those two, where the weights have other names
+        "schedule",
+        "batches",
+        "no losses",
+        "first losses",
+    ]
     run: Run
-    step: int
-    layer: str
-    figures: dict[str, Any]
+    other: Run | None = None
+    detail: str | int | None = None  # which input or site, or the step
+
+
+class Evidence(NamedTuple):
+    """An arm's answer, and all that it rests on."""
+
+    answer: str  # non-finite, bug, precision, unknown, baseline, variant or luck
+    finding: Finding
+    discrepancies: list[Discrepancy]  # the likeliest cause first
 
     @property
-    def judged_against(self) -> str:
-        """`softmax`, or for a variant `reference` or `itself`."""
-        return self.figures.get("judged_against") or "softmax"
-
-    def deviation(self, *, in_float32: bool = False) -> Deviation | None:
-        """In the arithmetic of training, or in true float32. None where the backend did not run in that."""
-        prefix = "float32_" if in_float32 else ""
-        found = {key.removeprefix(prefix): v for key, v in self.figures.items() if key.startswith(prefix)}
-        if found.get("budget_used") is None:
-            return None
-        part = "output" if found["output_is_off"] else found["worst"]
-        error = found["output_error" if part == "output" else "gradient_error"]
-        return Deviation(found["budget_used"], found["worst"], part, error, bool(found.get("is_rounding")))
-
-
-class Place(NamedTuple):
-    """Where a finding was made, as `decided_by` in comparison.json gives it."""
-
-    layer: str | None = None
-    step: int | None = None
-    seed: int | None = None
-    budget_used: float | None = None
-    judged_against: str = "softmax"
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The finding that decides an arm's `numerics`. Each kind of finding is a subclass."""
-
-    verdict: ClassVar[Literal["rounding", "precision", "different", "non-finite", "unknown"]]
-    run: Run
+    def verdict(self) -> str:
+        return self.finding.verdict
 
     @property
     def place(self) -> Place:
-        return Place()
+        return self.finding.place
 
     @property
     def is_softmax(self) -> bool:
-        """Whether the arm is softmax attention, within rounding."""
-        return self.verdict == "rounding" and self.has_softmax_formula
-
-    @property
-    def has_softmax_formula(self) -> bool:
-        """Whether the arm is softmax attention, however coarsely it rounds."""
-        return self.verdict in ("rounding", "precision") and self.place.judged_against == "softmax"
-
-
-class Unprobed(Evidence):
-    """No run of the arm has a probe."""
-
-    verdict = "unknown"
-
-
-class Diverged(Evidence):
-    """Training met a NaN or an infinity."""
-
-    verdict = "non-finite"
-
-    @property
-    def place(self) -> Place:
-        return Place(
-            self.run.record["non_finite"]["layer"], self.run.record["non_finite"]["step"], self.run.seed
+        """Whether the arm is softmax attention within rounding, and nothing else sets it apart."""
+        return (
+            self.verdict == "rounding" and self.place.judged_against == "softmax" and not self.discrepancies
         )
 
 
-@dataclass(frozen=True)
-class OtherOutput(Evidence):
-    """The attention calls are right, but the baseline's first weights and batch give another output."""
-
-    verdict = "different"
-    baseline: Run
-    gap: float  # relative to the baseline's output
-
-
-@dataclass(frozen=True)
-class Probed(Evidence):
-    """A finding that one reading decides."""
-
-    reading: Reading
-
-    @property
-    def place(self) -> Place:
-        reading = self.reading
-        return Place(reading.layer, reading.step, self.run.seed, None, reading.judged_against)
-
-
-class NonFiniteResult(Probed):
-    """The backend made a NaN or an infinity from finite inputs."""
-
-    verdict = "non-finite"
-
-
-class Fault(Probed):
-    """The backward pass, the softmax's axis or the dropout is wrong."""
-
-    verdict = "different"
-
-
-@dataclass(frozen=True)
-class OtherScale(Probed):
-    """The call is computed rightly, but with another scale than that of the same site in another arm."""
-
-    verdict = "different"
-    other: Reading
-
-
-@dataclass(frozen=True)
-class Measured(Probed):
-    """A finding that the size of an error decides."""
-
-    deviation: Deviation
-
-    @property
-    def place(self) -> Place:
-        return super().place._replace(budget_used=self.deviation.budget_used)
-
-
-@dataclass(frozen=True)
-class OtherFormula(Measured):
-    """An error is beyond the budget, and coarser rounding does not explain it."""
-
-    verdict = "different"
-    in_float32: bool
-
-
-@dataclass(frozen=True)
-class LostGradient(Measured):
-    """Half precision has swamped a gradient, as it would in any fused kernel."""
-
-    verdict = "precision"
-    count: int
-    readings: int
-
-
-@dataclass(frozen=True)
-class BeyondBudget(Measured):
-    """The formula is right, but it rounds more coarsely than a careful kernel."""
-
-    verdict = "precision"
-    lost: LostGradient | None
-
-
-class Sound(Measured):
-    """Every reading is within the rounding budget."""
-
-    verdict = "rounding"
-
-
 def judge_numerics(group: Group) -> dict[str, Evidence]:
-    """Each arm's evidence: its own probes, and then its scale and first output beside the baseline's."""
-    found = {backend: _from_probes(runs) for backend, runs in group.arms.items()}
-    if (baseline := group.baseline) is None or baseline not in found:
-        return found
-    right = [backend for backend in found if found[backend].has_softmax_formula]
-    for backend in right if baseline in right else []:
-        if scale := _other_scale(group.arms[backend], group.arms[baseline]):
-            if _is_one(scale.reading.figures["scale"]):  # so the baseline is the odd one
-                found[baseline] = OtherScale(scale.other.run, scale.other, scale.reading)
-            else:
-                found[backend] = scale
-    if found[baseline].is_softmax:
-        for backend, runs in group.arms.items():
-            if found[backend].is_softmax:
-                found[backend] = _other_output(runs, group.arms[baseline]) or found[backend]
-    return found
+    """Each arm's evidence."""
+    found = {arm: worst_finding(runs) for arm, runs in group.arms.items()}
+    baseline = group.baseline or ""
+    others = [arm for arm in found if arm != baseline and baseline in found]
+    meant = {arm for arm in others if _is_meant_to_differ(group, arm, found[arm], found[baseline])}
+
+    # A call with a wrong scale is still a right softmax. Only the other arm shows it up.
+    for arm in [arm for arm in others if arm not in meant and found[baseline].has_right_formula]:
+        if found[arm].has_right_formula and (readings := _other_scale(group.arms[arm], group.arms[baseline])):
+            is_ours = not _is_one(readings[0].figures["scale"])
+            odd, usual = readings if is_ours else readings[::-1]
+            size = _ratio(odd, usual, "scale")
+            found[arm if is_ours else baseline] = Finding(
+                "other scale", odd.run, odd, other=usual.run, size=size
+            )
+
+    evidence = {}
+    for arm, runs in group.arms.items():
+        finding, discrepancies = found[arm], []
+        if finding.kind == "unprobed" and not _needs_no_probe(finding.run):
+            discrepancies.append(Discrepancy("unprobed", finding.run))
+        if arm in others:
+            pairs = _pairs(runs, group.arms[baseline])
+            discrepancies += _unfair(runs, group.arms[baseline], pairs, group.changes(arm))
+            if arm not in meant:
+                discrepancies += _against_luck(finding, found[baseline], pairs)
+                if finding.kind == found[baseline].kind == "sound":
+                    finding = _other_output(runs, group.arms[baseline]) or finding
+        elif arm != baseline:  # every arm has crashed
+            discrepancies.append(Discrepancy("no pair", finding.run))
+        if_sound = "baseline" if arm == baseline else "variant" if arm in meant else "luck"
+        answer = _FAULTS.get(finding.verdict, "unknown" if discrepancies else if_sound)
+        evidence[arm] = Evidence(answer, finding, discrepancies)
+    return evidence
 
 
-def find_mismatch(pairs: list[Pair]) -> Mismatch | None:
-    """What sets paired runs apart besides their attention. A fact that one of them lacks is no evidence."""
-    for pair in pairs:
-        ours, theirs = pair
-        if ours.is_control or theirs.is_control:  # it differs by one rounding, however fast that grows
-            continue
-        facts: dict[Mismatch, set[Any]] = {
-            "steps": {run.record["steps"] for run in pair},
-            "optimizer": {run.record["optimizer"] for run in pair},
-            "first weights": {run.record["start"] and run.record["start"]["fingerprint"] for run in pair},
-        }
-        for mismatch, values in facts.items():
-            if len(values - {None}) > 1:
-                return mismatch
-        if ours.attention_dropout and ours.attention_dropout == theirs.attention_dropout:
-            continue  # at the same rate, two kernels still drop different weights
+def _needs_no_probe(run: Run) -> bool:
+    """Whether it was only scored, or is the trainer's `stock` on a model with no attention to judge."""
+    return not run.failed and (run.is_evaluation or (run.has_nothing_to_probe and not run.is_watched))
+
+
+def _is_meant_to_differ(group: Group, arm: str, *findings: Finding) -> bool:
+    ours, theirs = (
+        (each.run.config["attention"], each.run.record["attention"]["fingerprint"]) for each in findings
+    )
+    has_variant = any(each.place.judged_against != "softmax" for each in findings)
+    return group.is_meant_to_differ(arm) or (has_variant and ours != theirs)
+
+
+def _pairs(runs: list[Run], baseline: list[Run]) -> list[Pair]:
+    """The runs that share a seed and ran to their end, with or without a score."""
+    ended = {run.seed: run for run in baseline if run.has_ended}
+    return [(run, ended[run.seed]) for run in runs if run.has_ended and run.seed in ended]
+
+
+def _unfair(
+    runs: list[Run], baseline: list[Run], pairs: list[Pair], changes: Collection[str]
+) -> Iterator[Discrepancy]:
+    """What would move the gap of any arm, and is explained by none of the keys in `changes`."""
+    chosen = [key for key in changes if key.removeprefix("data.") not in _PREPROCESSING]
+    for name, keys in _CHOSEN_BY.items():
+        values = {run.inputs()[name] for run in (*runs, *baseline) if run.started}
+        if len(values - {None}) > 1 and not any(key.startswith(keys) for key in chosen):
+            yield Discrepancy("input", runs[0], baseline[0], name)
+    for ours, theirs in pairs:
+        is_cut = any(run.last_step < (run.record["steps"] or 0) for run in (ours, theirs))
+        if ours.last_step != theirs.last_step and (is_cut or not changes):
+            yield Discrepancy("steps", ours, theirs)
+        if ours.is_watched and not changes:  # the trainer has these in its config
+            for kind in ("precision", "optimizer"):
+                if len({ours.record[kind], theirs.record[kind]} - {None}) > 1:
+                    yield Discrepancy(kind, ours, theirs)
+    yield from (gap for run in runs for gap in _missed_by_probes(run))
+
+
+def _against_luck(own: Finding, baseline: Finding, pairs: list[Pair]) -> Iterator[Discrepancy]:
+    """What keeps an arm from being the same computation as the baseline, on the same numbers."""
+    yield from (Discrepancy("unprobed", each.run) for each in (own, baseline) if each.kind == "unprobed")
+    if baseline.verdict in ("different", "non-finite"):
+        yield Discrepancy("wrong baseline", own.run)
+    if not pairs:
+        yield Discrepancy("no pair", own.run)
+    for ours, theirs in pairs:
+        yield from _missed_by_probes(theirs)
+        for run in (ours, theirs):  # in the trainer, such a site has the same code in both
+            if run.is_watched and (sites := run.record["attention"]["unreached"]):
+                yield Discrepancy("unreached", run, detail=sites[0])
+        if ours.callbacks() != theirs.callbacks():
+            yield Discrepancy("callbacks", ours, theirs)
+        if start := _other_start(ours, theirs):
+            yield start
+        # At the same rate, two kernels still drop different weights, and so draw differently from then on.
+        draws_anew = bool(ours.attention_dropout) and ours.attention_dropout == theirs.attention_dropout
+        yield from _other_loop(ours, theirs, draws_anew=draws_anew)
+        if draws_anew or ours.is_control or theirs.is_control:
+            continue  # a control differs by one rounding, however fast that grows
         steps = np.intersect1d(ours.steps, theirs.steps)
-        steps = steps[steps <= _EARLY_STEPS]
-        if not np.allclose(ours.losses_at(steps), theirs.losses_at(steps), _allowed(pair, *_LOSS_TOLERANCE)):
-            return "first losses"
+        steps = steps[: max(1, np.count_nonzero(steps <= ours.record["first_step"] + _EARLY_STEPS))]
+        allowed = _allowed((ours, theirs), *_LOSS_TOLERANCE)
+        if not len(steps):
+            yield Discrepancy("no losses", ours, theirs)
+        elif not np.allclose(ours.losses_at(steps), theirs.losses_at(steps), allowed):
+            yield Discrepancy("first losses", ours, theirs)
+
+
+def _missed_by_probes(run: Run) -> Iterator[Discrepancy]:
+    """The stretches of a run that its probes missed, by the step after which each begins."""
+    if not (run.has_ended and run.probes):
+        if run.has_ended and not _needs_no_probe(run):
+            yield Discrepancy("unprobed", run)
+        return
+    first, probed = int(run.steps[0]) if len(run.steps) else 0, sorted(row["step"] for row in run.probes)
+    if probed[-1] < run.last_step or run.steps_go_back or run.record["probe_error"]:
+        yield Discrepancy("missed steps", run, detail=probed[-1])
+    for before, after in pairwise([first, *(step for step in probed if step > first)]):
+        if after - before > max(_SHORT_STRETCH, (run.last_step - first + 1) / 2):
+            yield Discrepancy("missed steps", run, detail=before)
+
+
+def _other_start(ours: Run, theirs: Run) -> Discrepancy | None:
+    """A difference in the first weights or batch. What one of the runs did not record is no evidence."""
+    one, other = ours.record["start"], theirs.record["start"]
+    if not one or not other:
+        return None
+    is_comparable = one.get("layout") is not None and one["layout"] == other.get("layout")
+    if is_comparable and one["weights"] != other["weights"]:
+        return Discrepancy("first weights", ours, theirs)
+    if one["fingerprint"] != other["fingerprint"]:
+        return Discrepancy("first batch" if is_comparable else "start", ours, theirs)
     return None
 
 
-def _from_probes(runs: list[Run]) -> Evidence:
-    """The worst that any layer showed, at any step of any seed."""
-    if diverged := next((run for run in runs if run.diverged), None):
-        return Diverged(diverged)
-    readings = [reading for run in runs for row in run.probes for reading in _readings(run, row)]
-    if not readings:
-        return Unprobed(next((run for run in runs if run.failed), runs[0]))
-    if broken := next((reading for reading in readings if not reading.figures["finite"]), None):
-        return NonFiniteResult(broken.run, broken)
-    if faulty := next((reading for reading in readings if reading.figures["fault_kind"]), None):
-        return Fault(faulty.run, faulty)
-
-    # Where only some sites have the variant, the others run sdpa, and say nothing about it.
-    readings = [reading for reading in readings if reading.judged_against != "softmax"] or readings
-    if readings[0].judged_against != "itself":
-        for in_float32 in (True, False):
-            for reading, deviation in _worst_first(readings, in_float32=in_float32):
-                if deviation.budget_used > 1 and not deviation.is_rounding:
-                    return OtherFormula(reading.run, reading, deviation, in_float32)
-    measured, lost = _worst_first(readings), None
-    if losing := [(reading, deviation) for reading, deviation in measured if reading.figures.get("lost")]:
-        reading, deviation = max(losing, key=lambda found: found[0].figures["lost_error"])
-        lost = LostGradient(reading.run, reading, deviation, len(losing), len(readings))
-    reading, deviation = measured[0]
-    if deviation.budget_used > 1:
-        return BeyondBudget(reading.run, reading, deviation, lost)
-    return lost or Sound(reading.run, reading, deviation)
+def _other_loop(ours: Run, theirs: Run, *, draws_anew: bool) -> Iterator[Discrepancy]:
+    """Where two watched loops took other batches or optimiser settings, as their probes noted them."""
+    noted = {row["step"]: row for row in theirs.probes if "batch" in row}
+    for row in (row for row in ours.probes if "batch" in row and row["step"] in noted):
+        other = noted[row["step"]]
+        if len({row["optimizer"], other["optimizer"]} - {None}) > 1:
+            yield Discrepancy("schedule", ours, theirs, row["step"])
+        if not draws_anew and not math.isclose(
+            row["batch"] or 0, other["batch"] or 0, rel_tol=_BATCH_TOLERANCE
+        ):
+            yield Discrepancy("batches", ours, theirs, row["step"])
 
 
-def _worst_first(readings: list[Reading], *, in_float32: bool = False) -> list[tuple[Reading, Deviation]]:
-    found = [(reading, each) for reading in readings if (each := reading.deviation(in_float32=in_float32))]
-    return sorted(found, key=lambda item: -item[1].budget_used)
+def _other_output(runs: list[Run], baseline: list[Run]) -> Finding | None:
+    """Probes see only the attention calls. A model that differs around them shows in its first output."""
+    for run, other in ((run, other) for run in runs for other in baseline if run.seed == other.seed):
+        is_same_model = run.inputs()["model code"] == other.inputs()["model code"]
+        if not is_same_model or _other_start(run, other):
+            continue
+        ours, right = ((each.record["start"] or {}).get("output") for each in (run, other))
+        if ours and right and len(ours) == len(right) and None not in (*ours, *right):
+            gap = math.dist(ours, right) / (math.hypot(*right) or math.inf)
+            if gap > _allowed((run, other), *_OUTPUT_TOLERANCE):
+                return Finding("other output", run, other=other, size=gap)
+    return None
 
 
-def _other_scale(runs: list[Run], baseline: list[Run]) -> OtherScale | None:
+def _other_scale(runs: list[Run], baseline: list[Run]) -> tuple[Reading, Reading] | None:
     """The first site whose scale differs. Sites are matched in order, since a copy may name them otherwise.
 
     A model can fold its scale into the queries where no call shows it, so the scores must bear it out.
     """
     pairs = [(run, other) for run in runs for other in baseline if run.probes and other.probes]
-    run, other = max(pairs, key=lambda pair: pair[0].seed == pair[1].seed)
-    first, right = (_readings(each, each.probes[0]) for each in (run, other))
-    if len(first) != len(right) or _have_other_models(run, other):
-        return None
-    for ours, theirs in zip(first, right, strict=True):
+    pair = max(pairs, key=lambda pair: pair[0].seed == pair[1].seed)
+    first, right = (readings_in(run, run.probes[0]) for run in pair)
+    for ours, theirs in zip(first, right, strict=True) if len(first) == len(right) else ():
         scales, scores = _ratio(ours, theirs, "scale"), _ratio(ours, theirs, "max_score")
         if not _is_one(scales) and abs(math.log(scores / scales)) < abs(math.log(scores)):
-            return OtherScale(run, ours, theirs)
+            return ours, theirs
     return None
 
 
@@ -291,34 +270,6 @@ def _ratio(ours: Reading, theirs: Reading, figure: str) -> float:
 
 def _is_one(scale: float) -> bool:
     return math.isclose(scale, 1, rel_tol=_SCALE_TOLERANCE)
-
-
-def _readings(run: Run, row: Row) -> list[Reading]:
-    return [Reading(run, row["step"], *site) for site in row["sites"].items()]
-
-
-def _have_other_models(run: Run, other: Run) -> bool:
-    """Whether `--best-of` has given each a model of its own."""
-    return run.tuning is not None and run.tuning != other.tuning and run.tuning.key.startswith("model.")
-
-
-def _other_output(runs: list[Run], baseline: list[Run]) -> OtherOutput | None:
-    """Probes see only the attention calls. A model that differs around them shows in its first output."""
-    for run, other in ((run, other) for run in runs for other in baseline if run.seed == other.seed):
-        ours, right = run.record["start"], other.record["start"]
-        if (
-            not ours
-            or not right
-            or ours["fingerprint"] != right["fingerprint"]
-            or _have_other_models(run, other)
-        ):
-            continue
-        ours, right = ours["output"], right["output"]
-        if ours and right and len(ours) == len(right) and None not in (*ours, *right):
-            gap = math.dist(ours, right) / (math.hypot(*right) or math.inf)
-            if gap > _allowed((run, other), *_OUTPUT_TOLERANCE):
-                return OtherOutput(run, other, gap)
-    return None
 
 
 def _allowed(pair: Pair, in_float32: float, otherwise: float) -> float:
