@@ -121,7 +121,7 @@ probes:
   every_n_steps: null  # null: a hundredth of the run, and at least 50
 
 sweep:  # with -m
-  parallel: 1  # jobs side by side, each on its own GPUs or cores: a number, or auto
+  parallel: null  # jobs side by side: a number, or auto; null: on a CPU, as many as are sure to fit
   max_seeds: null  # add seeds until every outcome is settled, or there are this many
   margin: 0.5  # the points of top-1 that count as no difference
 
