@@ -129,7 +129,7 @@ def explain_outcome(verdict: Verdict, margin: float) -> str:
         "equivalent": f"Its top-1 is within {margin:g} points of {baseline}'s.",
         "better": f"Its top-1 is higher than {baseline}'s by more than luck explains.",
         "worse": f"Its top-1 is lower than {baseline}'s by more than luck explains.",
-        "inconclusive": f"{_by_loss(verdict) or f'{doubt}.'} {more} should settle top-1{how}.",
+        "inconclusive": f"{_by_loss(verdict) or f'{doubt}.'} {more} should settle it{how}.",
     }[verdict.outcome]
 
 
@@ -217,7 +217,10 @@ def _finding(found: Finding) -> Words:
     match found.kind:
         case "diverged":
             remedy = run.record["non_finite"]["remedy"]
-            return f"It went non-finite at step {step:,}{where}.", f"{remedy[:1].upper()}{remedy[1:]}."
+            return (
+                f"It went non-finite at step {step:,}{',' * bool(where)}{where}.",
+                f"{remedy[:1].upper()}{remedy[1:]}.",
+            )
         case "non-finite result":
             cause = "Look for a fully masked row, or for scores that overflow."
             return f"Its {figures['worst']}{where} has a NaN or an infinity from finite inputs.", cause
