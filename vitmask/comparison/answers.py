@@ -216,11 +216,8 @@ def _finding(found: Finding) -> Words:
     other = found.other.title if found.other else ""
     match found.kind:
         case "diverged":
-            remedy = run.record["non_finite"]["remedy"]
-            return (
-                f"It went non-finite at step {step:,}{',' * bool(where)}{where}.",
-                f"{remedy[:1].upper()}{remedy[1:]}.",
-            )
+            remedy, when = run.record["non_finite"]["remedy"], f"at step {step:,}{where and ','}"
+            return f"It went non-finite {when}{where}.", f"{remedy[:1].upper()}{remedy[1:]}."
         case "non-finite result":
             cause = "Look for a fully masked row, or for scores that overflow."
             return f"Its {figures['worst']}{where} has a NaN or an infinity from finite inputs.", cause
