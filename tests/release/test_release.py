@@ -58,7 +58,7 @@ def test_runs_compare_as_they_did_and_reading_changes_no_file(files):
         assert now[name]["decided_by"] == {"judged_against": "softmax"} | then["decided_by"] | wording
         for key in ("top1_difference", "val_loss_difference"):
             assert now[name][key]["mean"] == then[key]["mean"] if then[key] else now[name][key] is None
-    assert "detached" not in now or "A path is detached" in now["detached"]["summary"]
+    assert "detached" not in now or "a path is detached" in now["detached"]["summary"]
     assert backends(files / "diverged")["reference"]["summary"].endswith(
         "step 1, in blocks.0.attn. Use attention=masked_safe, which gives zeros there, or "
         "vitmask.masked_softmax in your code."
