@@ -85,8 +85,13 @@ def parameters_of(address: str, key: str) -> set[str]:
 
 def place_of(error: BaseException) -> str:
     """` at FILE, line N`, for the last place in the user's own code that an error passed through."""
+    return place_in(traceback.extract_tb(error.__traceback__))
+
+
+def place_in(stack: traceback.StackSummary) -> str:
+    """` at FILE, line N`, for the innermost frame that is in the user's own code."""
     libraries = (sys.base_prefix, sys.prefix, str(Path(__file__).parent), "<")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    frames = [frame for frame in stack if not frame.filename.startswith(libraries)]
     return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
 
 

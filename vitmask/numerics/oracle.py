@@ -19,7 +19,7 @@ from vitmask.errors import AttentionError, VitmaskError
 from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.precision import HALF, noise_like, seeded, without_tf32
 from vitmask.numerics.runner import INPUT, SHARED, Results, Runner, copier, is_parameter, isolated
-from vitmask.numerics.stacks import inner_backends, rounding_around_inner
+from vitmask.numerics.stacks import calls_fused_kernel, inner_backends, rounding_around_inner
 from vitmask.targets import place_of
 
 # In float32 the order of summation matters more, and a real fault is still far outside.
@@ -150,8 +150,11 @@ class VariantOracle(Oracle):
 
     def _cost_of_handing_over(self) -> dict[str, float]:
         """How far each result moves because a wrapper, such as RoPE, must round what its `inner` gets."""
-        if not inner_backends(self._runner):
-            return {}
+        if not inner_backends(self._runner):  # one that calls a fused kernel itself rounds for that
+            eps = torch.finfo(self.call.value.dtype).eps
+            return (
+                self._sensitivity(eps, of_scores=True) if calls_fused_kernel(self._runner, self.call) else {}
+            )
         runner, call = self._runner.widest_copy(without_empty_rows(self.call))
         exact = runner.differentiate(call, self.upstream)
         rounded = rounding_around_inner(runner, self.call.value.dtype).differentiate(call, self.upstream)

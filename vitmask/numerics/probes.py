@@ -14,6 +14,7 @@ from vitmask.attention.inspection import kernel_name
 from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
+from vitmask.numerics.autocast import rounded_by_autocast
 from vitmask.numerics.faults import (
     Fault,
     wrong_dropout,
@@ -118,6 +119,8 @@ def _measure(runner: Runner, call: Call, upstream: Tensor | None, compiler: str 
         fault = None
         if row["finite"]:
             row |= _gradient_figures(arithmetic, runner) | _cause(runner, call, formula, arithmetic)
+            if operations := rounded_by_autocast(trained, arithmetic):
+                row["rounded_by_autocast"] = operations
             if runner.yardstick != "softmax":
                 fault = wrong_gradient(*runner.widest_copy(call), random_upstream(call) * live)
                 fault = fault or wrong_softmax_axis(weights if runner.yardstick == "itself" else None)

@@ -11,6 +11,7 @@ from vitmask.attention import masked_safe
 from vitmask.attention.adapter import Adapter, Inner
 from vitmask.attention.call import Call
 from vitmask.attention.context import Context
+from vitmask.attention.inspection import kernel_behind
 from vitmask.numerics.runner import Runner, detached
 
 
@@ -50,6 +51,13 @@ def inner_backends(runner: Runner) -> dict[str, Adapter]:
 def _wrapped_by(module: nn.Module) -> dict[str, Callable[..., Tensor]]:
     members = vars(module) | dict(module.named_children())
     return {name: item for name, item in members.items() if item is masked_safe or isinstance(item, Inner)}
+
+
+@torch.enable_grad()
+def calls_fused_kernel(runner: Runner, call: Call) -> bool:
+    """Whether SDPA or `masked_safe` computes its scores, which are then float32 whatever it does."""
+    call = call._replace(value=call.value.detach().requires_grad_()).cloned()
+    return kernel_behind(runner(call), call) is not None
 
 
 def innermost_calls(runner: Runner, call: Call) -> Iterator[Call]:

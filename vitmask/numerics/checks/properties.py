@@ -14,6 +14,7 @@ from torch import Tensor
 from vitmask.attention.call import Call
 from vitmask.errors import WrongKernelError
 from vitmask.numerics.attention_weights import attention_weights
+from vitmask.numerics.autocast import rounded_by_autocast
 from vitmask.numerics.checks.cases import Case, Cases
 from vitmask.numerics.checks.harness import (
     REFUSALS,
@@ -42,6 +43,7 @@ from vitmask.numerics.runner import Results, Runner, WrongShapeError, random_ups
 _PASSED = Outcome(Grade.PASS)
 _ROUNDS = "It loses precision: it computes in fewer bits than its inputs have, as in TF32 or after a cast."
 _ROUNDS_IN_HALF = "It loses precision: compute the scores and softmax in float32."
+_AUTOCAST = "Autocast rounds the float32 {}: compute that under torch.autocast(..., enabled=False)."
 _OVERFLOWS = "It overflows: compute the scores and softmax in float32."
 
 
@@ -116,6 +118,8 @@ def _graded(runner: Runner, found: Judgement, label: str, only_warn: bool, if_no
         grade, cause = Grade.FAIL, Cause(f"It computes something else in {dtype}.")
     else:
         grade, cause = Grade.FAIL, explain(runner, found) or Cause()
+    if operations := rounded_by_autocast(runner, found):
+        cause = Cause(_AUTOCAST.format(operations.replace("{", "{{").replace("}", "}}")))
     detail = f"{cause} With {label}, the {runner.describe(part)} {symptom}.".strip()
     return Outcome(grade, detail, cause if cause.wording else (label, part, found.verdict))
 
