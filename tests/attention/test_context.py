@@ -3,12 +3,14 @@
 import copy
 import functools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import timm.optim
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.attention.own_variants import Tempered, WithoutSite
 from tests.attention.test_swap import FAMILIES, encoder, hugging_face_vit, logits, tiny_vit, torchvision_vit
@@ -189,6 +191,22 @@ def test_checkpointing_recomputes_each_of_several_passes_on_its_own_grid(reentra
 
     plain = gradient()
     model.set_grad_checkpointing()
+    torch.testing.assert_close(gradient(), plain)
+
+
+def test_a_backward_pass_in_another_thread_finds_each_grid():
+    """As on a GPU. The embedding is checkpointed too."""
+    model = swap_attention(tiny_vit(dynamic_img_size=True), variants.Window)
+    crops = [torch.randn(1, 3, 32, 96), torch.randn(1, 3, 96, 32)]
+
+    def gradient():
+        loss = sum(model(crop).square().sum() for crop in crops)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(torch.autograd.grad, loss, list(model.parameters())).result()
+
+    plain, embed = gradient(), model.patch_embed.forward
+    model.set_grad_checkpointing()
+    model.patch_embed.forward = functools.partial(checkpoint, embed, use_reentrant=False, early_stop=False)
     torch.testing.assert_close(gradient(), plain)
 
 

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -64,6 +64,20 @@ def compiler_drops_side_effects() -> bool:
     """While compiling: whether this is inside a checkpoint, whose side effects an older torch forgets."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
     return tracer.parent is not None and torch.__version__ < "2.14"
+
+
+@contextmanager
+def always_compiled() -> Iterator[None]:
+    """A block in which a compiled function never runs eagerly: not past a limit, and not in `force_eager`.
+
+    A public limit in every supported release, and a public view of the stance, would replace this.
+    """
+    is_off = torch._dynamo.eval_frame._stance.stance == "force_eager"
+    with (
+        torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20),
+        torch.compiler.set_stance("default") if is_off else nullcontext(),
+    ):
+        yield
 
 
 def is_overwritten_unseen(tensor: Tensor) -> bool:

@@ -48,7 +48,8 @@ class TokenTracker:
             self.by_thread = {}
             return
         self.by_thread[threading.get_ident()] = patches
-        if torch.is_grad_enabled():
+        # A GPU recomputes in a thread of its own, whose clock is another.
+        if torch.is_grad_enabled() and autograd_clock_of_recomputed_pass() is None:
             self.passes = [*self.passes[-_PASSES_KEPT:], (autograd_clock(), patches)]
 
     def context(self, site: Site, input: Tensor | None, keys: torch.Size, is_self_attention: bool) -> Context:
