@@ -1,6 +1,7 @@
 """Each built-in variant against an implementation that shares no code with it."""
 
 import functools
+import importlib
 import math
 from types import SimpleNamespace
 
@@ -9,12 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from tests.attention.harness import qkv
+from tests.attention.harness import qkv, run
 from tests.attention.own_variants import alibi, nearby
+from tests.attention.test_masked_safe import Allocations
 from vitmask import Context, Site, check_attention
 from vitmask.attention import flex, variants
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+FLEX, BLOCKWISE = (
+    importlib.import_module(f"vitmask.attention.{name}") for name in ("backends.flex", "blockwise")
+)
 HEADS, WIDTH, GRID, TOKENS = 3, 8, (4, 5), 21
 SITE = Site("attn", 2, 4, HEADS, WIDTH, HEADS * WIDTH, GRID)
 PADDING = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [16]]))[:, None, None]
@@ -54,8 +59,9 @@ def merged(heads):
 def in_flex(tensors, mask, score_mod=None, mask_mod=None):
     def allowed(batch, head, q_idx, kv_idx):
         own = q_idx >= 0 if mask_mod is None else mask_mod(batch, head, q_idx, kv_idx)
-        return own if mask is None else own & mask[batch, 0, 0, kv_idx]
+        return own if mask is None else own & keys[batch, kv_idx]
 
+    keys = None if mask is None else mask[:, 0, 0]
     return flex_attention(*tensors, score_mod, create_block_mask(allowed, 2, HEADS, TOKENS, TOKENS, "cpu"))
 
 
@@ -211,11 +217,80 @@ def test_flex_on_a_cpu_is_flex_attentions_forward_and_has_a_backward(tensors, ma
     assert torch.autograd.gradcheck(ours, [tensor.requires_grad_() for tensor in tensors], fast_mode=True)
 
 
-def test_what_flex_hands_to_flex_attention_on_a_gpu(tensors, mask, monkeypatch):
-    expected = flex(*tensors, mask, score_mod=alibi, mask_mod=nearby)
-    monkeypatch.setattr("vitmask.attention.backends.flex.kernel_name", lambda query: "flex")
-    monkeypatch.setattr("vitmask.attention.backends.flex._compiled", lambda function: function)
-    torch.testing.assert_close(flex(*tensors, mask, score_mod=alibi, mask_mod=nearby), expected)
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    """Makes `flex` take a GPU's path, with a compiler that changes nothing. Lists the calls that it runs."""
+
+    def backend(graph, inputs):
+        return lambda *arguments: calls.append(graph) or graph(*arguments)
+
+    calls = []
+    monkeypatch.setattr(FLEX, "kernel_name", lambda query: "flex")
+    monkeypatch.setattr(FLEX, "_compiled", functools.cache(FLEX._compiled.__wrapped__))
+    compile = torch.compile
+    monkeypatch.setattr(FLEX.torch, "compile", lambda fn, **how: compile(fn, **{"backend": backend} | how))
+    yield calls
+    torch.compiler.reset()
+
+
+def test_flex_is_always_compiled(tensors, compiled_calls):
+    """Past Dynamo's limit too, and where `watch` turns the compiler off for its probes."""
+    for mask, stance in ((None, "force_eager"), (PADDING, "default")):
+        with torch._dynamo.config.patch(recompile_limit=1), torch.compiler.set_stance(stance):
+            ours = flex(*tensors, mask, score_mod=alibi, mask_mod=nearby)
+        torch.testing.assert_close(ours, in_flex(tensors, mask, alibi, nearby))
+    assert len(compiled_calls) == 2
+
+
+def test_flex_builds_a_block_mask_again_only_if_it_may_have_changed():
+    def within_reach(batch, head, q_idx, kv_idx):
+        return (q_idx - kv_idx).abs() <= reach
+
+    def blocks(mask_mod=within_reach):
+        return FLEX._block_mask(mask_mod, (2, 3, 300, 300), torch.device("cpu"))
+
+    reach = 3
+    assert blocks() is blocks()
+    assert blocks().to_dense().tolist() == [[[[1, 1, 0], [1, 1, 1], [0, 1, 1]]]]  # for every image and head
+    reach = 300
+    assert blocks().to_dense().all()
+    reach = torch.tensor(3)
+    assert not blocks().to_dense().all()
+    reach.data.fill_(300)
+    assert blocks().to_dense().all()
+    assert blocks(lambda batch, head, q_idx, kv_idx: kv_idx <= 128 * head).to_dense().sum(-1)[
+        0, :, 0
+    ].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("variant", [variants.Sigmoid, variants.Softcap])
+@pytest.mark.parametrize("kind", ["none", "padding", "learned"])
+def test_blocks_of_queries_give_the_whole_result(variant, kind, tensors, monkeypatch):
+    mask = {"none": None, "padding": PADDING, "learned": torch.randn(TOKENS, TOKENS).requires_grad_()}[kind]
+    module = built(variant)
+    whole = run(module, tensors, mask)
+    monkeypatch.setattr(BLOCKWISE, "_SCORES", 0)
+    monkeypatch.setattr(BLOCKWISE, "_MIN_ROWS", 8)
+    torch.testing.assert_close(run(module, tensors, mask), whole)
+
+    def with_dropout(*inputs):
+        torch.manual_seed(0)
+        return module(*inputs, mask, dropout_p=0.3)
+
+    assert torch.autograd.gradcheck(with_dropout, [t.requires_grad_() for t in tensors], fast_mode=True)
+
+
+@pytest.mark.parametrize("variant", [variants.Sigmoid, variants.Softcap])
+def test_the_score_matrix_is_neither_built_nor_kept(variant):
+    tokens, kept = 1024, {}
+    query, key, value = torch.empty(3, 32, HEADS, tokens, 64, device="meta", requires_grad=True)
+    padding = torch.empty(32, 1, 1, tokens, dtype=torch.bool, device="meta").expand(-1, -1, tokens, -1)
+    with Allocations() as seen:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(id(t), t), lambda t: t):
+            output = built(variant)(query, key, value, padding)
+        output.sum().backward()
+    assert seen.largest <= 3 * query.nbytes  # a score matrix is as large as 16 queries
+    assert sum(tensor.nbytes for tensor in kept.values()) < 4 * query.nbytes
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ from vitmask.attention.backends.flex import flex
 from vitmask.attention.backends.masked_safe.function import masked_safe
 from vitmask.attention.backends.reference import reference
 from vitmask.attention.backends.sdpa import sdpa
+from vitmask.attention.blockwise import blockwise
 from vitmask.attention.call import Backend
 from vitmask.attention.context import Context, Site
 from vitmask.attention.softmax import attention_scores, mask_as_bias, masked_softmax
@@ -15,6 +16,7 @@ __all__ = [
     "Site",
     "attention_scores",
     "attention_sites",
+    "blockwise",
     "extra_loss",
     "flex",
     "mask_as_bias",

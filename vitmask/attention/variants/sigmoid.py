@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import attention_scores, mask_as_bias
+from vitmask.attention import attention_scores, blockwise, mask_as_bias
 
 
 class Sigmoid(nn.Module):
@@ -23,8 +23,11 @@ class Sigmoid(nn.Module):
         dropout_p: float = 0.0,
         scale: float | None = None,
     ) -> Tensor:
-        scores = attention_scores(query, key, scale) + mask_as_bias(attn_mask)  # (B, H, L, S)
-        # A bias of -log(n) makes the weights sum to about 1. Counting live keys keeps padding out of n.
-        live_keys = (scores != -torch.inf).sum(-1, keepdim=True).clamp(min=1)
-        weights = (scores - live_keys.to(scores.dtype).log()).sigmoid()
-        return F.dropout(weights, dropout_p).to(value.dtype) @ value
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            scores = attention_scores(query, key, scale) + mask_as_bias(mask)  # (B, H, queries, S)
+            # A bias of -log(n) makes the weights sum to about 1. Counting live keys keeps padding out of n.
+            live_keys = (scores != -torch.inf).sum(-1, keepdim=True).clamp(min=1)
+            weights = (scores - live_keys.to(scores.dtype).log()).sigmoid()
+            return F.dropout(weights, dropout_p).to(value.dtype) @ value
+
+        return blockwise(attend, query, key, value, attn_mask)

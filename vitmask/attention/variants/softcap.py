@@ -2,14 +2,22 @@
 
 Source: Gemma Team, Gemma 2, https://arxiv.org/abs/2408.00118
 
-A backend that it wraps gets what the cap takes off each score, as a bias. So to cap the scores of `rope` or
-`qk_norm`, put that first: `rope+softcap`.
+A backend that it wraps gets what the cap takes off each score, as a bias as large as the score matrix. So put
+it last, as in `rope+softcap`, which also caps the scores that `rope` makes.
 """
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitmask.attention import Backend, Site, attention_scores, mask_as_bias, masked_safe, masked_softmax
+from vitmask.attention import (
+    Backend,
+    Site,
+    attention_scores,
+    blockwise,
+    mask_as_bias,
+    masked_safe,
+    masked_softmax,
+)
 
 
 class Softcap(nn.Module):
@@ -31,10 +39,15 @@ class Softcap(nn.Module):
         dropout_p: float = 0.0,
         scale: float | None = None,
     ) -> Tensor:
-        scores = attention_scores(query, key, scale)
-        capped = self.cap * (scores / self.cap).tanh()
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            weights = masked_softmax(self.capped(attention_scores(query, key, scale)), mask)
+            return F.dropout(weights, dropout_p).to(value.dtype) @ value
+
         if self.inner is masked_safe:  # more exact than the way below, which subtracts large scores
-            return F.dropout(masked_softmax(capped, attn_mask), dropout_p).to(value.dtype) @ value
-        return self.inner(
-            query, key, value, capped - scores + mask_as_bias(attn_mask), dropout_p, scale=scale
-        )
+            return blockwise(attend, query, key, value, attn_mask)
+        scores = attention_scores(query, key, scale)
+        bias = self.capped(scores) - scores + mask_as_bias(attn_mask)
+        return self.inner(query, key, value, bias, dropout_p, scale=scale)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return self.cap * (scores / self.cap).tanh()
