@@ -217,7 +217,7 @@ def test_an_argument_bound_by_the_user_is_kept():
 def test_attention_out_of_reach_is_an_error():
     with pytest.raises(AttentionError, match="none of its modules calls"):
         swap_attention(nn.Linear(2, 2), sdpa)
-    with pytest.raises(AttentionError, match="whole name .* a pattern or an index chooses only among"):
+    with pytest.raises(AttentionError, match=r"whole name .* a pattern or an index chooses only among"):
         swap_attention(nn.Linear(2, 2), sdpa, sites=["*"])
     cait = swap_attention(timm.models.Cait(32, embed_dim=16, depth=1, num_heads=2), sdpa)
     with pytest.raises(AttentionError, match=r"blocks.0.attn \(TalkingHeadAttn\) is not .* `linear`"):
