@@ -82,3 +82,10 @@ def test_check_finds_nothing(dtype):
 def test_the_real_instructions_compile(instructions, opcode, tmp_path):
     compile_to(tmp_path / "kernel.s", instructions, "-march=sapphirerapids", "-S")
     assert opcode in (tmp_path / "kernel.s").read_text()
+
+
+@on_kernels(torch.float32, torch.bfloat16, kernels=C_KERNELS)
+@pytest.mark.parametrize("tokens", [65, 80, 81])
+def test_a_last_block_of_any_size_in_heads_that_are_taken_several_at_a_time(dtype, tokens):
+    tensors = qkv((6, 3), tokens, 65, 32, dtype=dtype)
+    assert_all_close(run(in_c, tensors), exact(tensors), 2e-2 if dtype == torch.bfloat16 else 5e-6)

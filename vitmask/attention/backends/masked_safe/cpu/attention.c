@@ -18,18 +18,18 @@ static void scatter_transposed(Scratch scratch, Tensor tensor, Positions rows, M
   scatter(tensor, rows, transposed(&scratch, matrix), factor);
 }
 
-static void forward_head(const Call *call, const Live *live, Scratch head) {
+static void forward_head(const Call *call, const Live *live, Upcoming *next, Scratch head) {
   zero_other_rows(call->output, live->queries);
   Matrix key_t = as_right(gather_transposed(&head, call->key, live->keys));  // (E, S)
   Matrix value = as_right(gather(&head, call->value, live->keys, 1));        // (S, E)
 
-  for (Size first = 0; first < live->queries.count; first += BLOCK_ROWS) {
+  for (Size first = 0, rows; first < live->queries.count; first += rows) {
     Scratch scratch = head;
-    Block block = find_block(&scratch, call, live, first);
-    Size rows = block.queries.count;
+    Block block = find_block(&scratch, call, live, first, next);
+    rows = block.queries.count;
     Matrix query = gather(&scratch, call->query, block.queries, call->query_scale);  // (R, E)
     Matrix weights = product_by_key(&scratch, &block, as_left(query), key_t);        // (R, C)
-    float shares[BLOCK_ROWS], powers[BLOCK_ROWS];
+    float shares[MAX_BLOCK_ROWS], powers[MAX_BLOCK_ROWS];
     exponentiate(scratch, call, live, &block, weights, shares);
     // Tied weights of 1/n would all round to bf16 the same way. So only a power of two is applied before the
     // product, which is exact and keeps the sums from overflowing, and the rest after it.
@@ -42,7 +42,7 @@ static void forward_head(const Call *call, const Live *live, Scratch head) {
   }
 }
 
-static void backward_head(const Call *call, const Live *live, Turn turn, Scratch head) {
+static void backward_head(const Call *call, const Live *live, Turn turn, Upcoming *next, Scratch head) {
   zero_other_rows(call->grad_query, live->queries);
   zero_other_rows(call->grad_key, live->keys);
   zero_other_rows(call->grad_value, live->keys);
@@ -53,20 +53,20 @@ static void backward_head(const Call *call, const Live *live, Turn turn, Scratch
   Matrix grad_value_t = zeros(&head, columns_in(call->value), live->keys.count);
   key = as_right(key);
 
-  for (Size first = 0; first < live->queries.count; first += BLOCK_ROWS) {
+  for (Size first = 0, rows; first < live->queries.count; first += rows) {
     Scratch scratch = head;
-    Block block = find_block(&scratch, call, live, first);
+    Block block = find_block(&scratch, call, live, first, next);
+    rows = block.queries.count;
     Matrix query = gather(&scratch, call->query, block.queries, call->query_scale);  // (R, E)
     Matrix upstream = gather(&scratch, call->output, block.queries, 1);
     Matrix query_t = as_left(transposed(&scratch, query));  // (E, R)
     Matrix upstream_t = as_left(transposed(&scratch, upstream));
 
     Matrix weights = product_by_key(&scratch, &block, as_left(query), key_t);  // (R, C)
-    float shares[BLOCK_ROWS];
+    float shares[MAX_BLOCK_ROWS];
     exponentiate(scratch, call, live, &block, weights, shares);
-    scale_rows(weights, block.queries.count, shares);
     Matrix grad_scores = product_by_key(&scratch, &block, as_left(upstream), value_t);
-    softmax_backward(scratch, call, &block, grad_scores, weights);
+    softmax_backward(scratch, call, &block, grad_scores, weights, shares);
     if (call->grad_mask.dtype != ABSENT)
       add_mask_gradient(scratch, call->grad_mask, turn, &block, grad_scores);
 
@@ -85,8 +85,8 @@ static Size scratch_floats(const Call *call) {
   Size keys = rows_in(call->key), width = larger(columns_in(call->key), columns_in(call->value));
   Size lists = 3 * round_up(keys, 32) + floats_for_spans(keys);
   Size head = floats_in(keys, width) + 4 * floats_in(width, keys);
-  Size block =
-      3 * floats_in(BLOCK_ROWS, width) + 2 * floats_in(width, BLOCK_ROWS) + 2 * floats_in(BLOCK_ROWS, keys);
+  Size rows = smaller(rows_in(call->query), MAX_BLOCK_ROWS);
+  Size block = 3 * floats_in(rows, width) + 2 * floats_in(width, rows) + 2 * floats_in(rows, keys);
   return lists + head + larger(block, floats_in(keys, width));
 }
 
@@ -104,6 +104,10 @@ void run(const Call *call, bool backward, float *memory, int threads) {
   Size mask_batch = mask_size(call, 0), mask_heads = mask_size(call, 1), per_live = floats_for_live(call);
   float *lives = memory + threads * floats;
   atomic_int *rows_done = memset(lives + mask_batch * mask_heads * per_live, 0, pairs * sizeof *rows_done);
+  // A thread takes several short heads in a row, so as to know the next one. Heads that share a mask's
+  // gradient would then wait for each other.
+  bool is_short = larger(rows_in(call->query), rows_in(call->key)) <= SHORT_HEAD;
+  Size chunk = is_short && call->grad_mask.dtype == ABSENT ? larger(1, pairs / (8 * threads)) : 1;
 #pragma omp parallel num_threads(threads)
   {
     float *own = memory + omp_get_thread_num() * floats;
@@ -115,14 +119,17 @@ void run(const Call *call, bool backward, float *memory, int threads) {
     }
 
     begin_products();
+    Upcoming upcoming = {0}, *next = chunk > 1 ? &upcoming : NULL;
     // Heads start in rising order, so one that waits for its turn waits for one that is running.
-#pragma omp for schedule(monotonic : dynamic) nowait
+#pragma omp for schedule(monotonic : dynamic, chunk) nowait
     for (Size pair = 0; pair < pairs; pair++) {
       Size batch = pair / heads, head = pair % heads;
       Call one = for_head(*call, batch, head);
       const Live *live = (Live *)(lives + (batch % mask_batch * mask_heads + head % mask_heads) * per_live);
-      if (backward) backward_head(&one, live, turn_of(call, rows_done, batch, head), scratch);
-      else forward_head(&one, live, scratch);
+      if ((pair + 1) % chunk && pair + 1 < pairs)
+        expect_head(next, call, backward, (pair + 1) / heads, (pair + 1) % heads);
+      if (backward) backward_head(&one, live, turn_of(call, rows_done, batch, head), next, scratch);
+      else forward_head(&one, live, next, scratch);
     }
     end_products();
   }

@@ -6,6 +6,7 @@
 #include "products.h"
 
 #define BLOCK_ROWS 64
+#define MAX_BLOCK_ROWS 80  // the last block takes the few rows that are left, such as a class token
 #define SPAN_GRAIN (GRAIN > 16 ? GRAIN : 16)  // keys are kept or skipped this many at a time
 
 // `count` of the head's live keys from `first` on, which are the block's columns from `column` on.
@@ -16,6 +17,7 @@ typedef struct {
 typedef struct {
   Positions queries, keys;
   Span *spans, *spans_end;
+  Upcoming *next;  // for its products to fetch; NULL unless the heads are short
 } Block;
 
 #define EACH_SPAN(span, block) for (const Span *span = (block)->spans; span < (block)->spans_end; span++)
@@ -26,8 +28,11 @@ INLINE Positions keys_in(const Block *block, const Span *span) {
 
 static Size floats_for_spans(Size keys) { return round_up((keys / SPAN_GRAIN + 1) * sizeof(Span) / 4, 16); }
 
-static Block find_block(Scratch *scratch, const Call *call, const Live *live, Size first_query) {
-  Block block = {some_of(live->queries, first_query, BLOCK_ROWS), {take(scratch, live->keys.count), 0}};
+static Block find_block(Scratch *scratch, const Call *call, const Live *live, Size first_query,
+                        Upcoming *next) {
+  Size rows = live->queries.count - first_query > MAX_BLOCK_ROWS ? BLOCK_ROWS : MAX_BLOCK_ROWS;
+  Block block = {some_of(live->queries, first_query, rows), {take(scratch, live->keys.count), 0}};
+  block.next = next;
   block.spans = block.spans_end = take(scratch, floats_for_spans(live->keys.count));
   Scratch rest = *scratch;
   uint8_t *seen = no_key_seen(&rest, call);
@@ -49,8 +54,9 @@ static Block find_block(Scratch *scratch, const Call *call, const Live *live, Si
   return block;
 }
 
-// The products leave out most of the padding: they go no further than this many rows, or this deep.
+// The products leave out most of the padding: they go no further than this many rows, or words deep.
 INLINE Size in_whole_tiles(Size count) { return round_up(count, TILE_ROWS); }
+INLINE Size words_deep(Size count) { return round_up(count, TILE_DEPTH) / PER_WORD; }
 
 // (R, E) times the block's columns of (E, S).
 static Matrix product_by_key(Scratch *scratch, const Block *block, Matrix left, Matrix right) {
@@ -58,7 +64,7 @@ static Matrix product_by_key(Scratch *scratch, const Block *block, Matrix left, 
   Matrix used = some_rows(out, 0, in_whole_tiles(block->queries.count));
   EACH_SPAN(span, block)
     multiply(some_columns(used, span->column, span->count), left,
-             some_columns(right, span->first, span->count), false);
+             some_columns(right, span->first, span->count), false, block->next);
   return out;
 }
 
@@ -67,17 +73,17 @@ static Matrix product_over_keys(Scratch *scratch, const Block *block, Matrix lef
   Matrix out = empty(scratch, left.rows, right.columns);
   out.rows = in_whole_tiles(block->queries.count);
   EACH_SPAN(span, block) {
-    Size depth = in_whole_tiles(keys_in(block, span).count) / PER_WORD;
+    Size depth = words_deep(keys_in(block, span).count);
     multiply(out, some_columns(left, span->column / PER_WORD, depth),
-             some_rows(right, span->first / PER_WORD, depth), span != block->spans);
+             some_rows(right, span->first / PER_WORD, depth), span != block->spans, block->next);
   }
   return out;
 }
 
 // Adds (E, R) times (R, C) to the block's columns of (E, S).
 static void add_product_by_key(Matrix out, const Block *block, Matrix left, Matrix right) {
-  right.rows = in_whole_tiles(block->queries.count) / PER_WORD;
+  right.rows = words_deep(block->queries.count);
   EACH_SPAN(span, block)
     multiply(some_columns(out, span->first, span->count), left,
-             some_columns(right, span->column, span->count), true);
+             some_columns(right, span->column, span->count), true, block->next);
 }

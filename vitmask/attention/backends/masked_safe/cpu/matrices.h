@@ -60,21 +60,34 @@ static Matrix zeros(Scratch *scratch, Size rows, Size columns) {
   return matrix;
 }
 
-INLINE void interleave(Quad *a, Quad *b) {
-  Quad x = *a, y = *b;
-  *a = (Quad){x[0], y[0], x[1], y[1]};
-  *b = (Quad){x[2], y[2], x[3], y[3]};
+// Four columns of a row, and where registers are wide enough, those of the fourth row below it.
+#if LANES == 4 || !__has_builtin(__builtin_shufflevector)
+typedef Quad Strip;
+#define ZIP(x, y, i) {x[i], y[i], x[i + 1], y[i + 1]}
+INLINE Strip strip_at(Matrix matrix, Size i, Size j) { return *(Quad *)(row_of(matrix, i) + j); }
+#else
+typedef float Strip __attribute__((vector_size(32), aligned(4)));
+#define ZIP(x, y, i) __builtin_shufflevector(x, y, i, i + 8, i + 1, i + 9, i + 4, i + 12, i + 5, i + 13)
+INLINE Strip strip_at(Matrix matrix, Size i, Size j) {
+  Quad upper = *(Quad *)(row_of(matrix, i) + j), lower = *(Quad *)(row_of(matrix, i + 4) + j);
+  return __builtin_shufflevector(upper, lower, 0, 1, 2, 3, 4, 5, 6, 7);
+}
+#endif
+
+INLINE void interleave(Strip *a, Strip *b) {
+  Strip x = *a, y = *b;
+  *a = (Strip)ZIP(x, y, 0), *b = (Strip)ZIP(x, y, 2);
 }
 
 static void transpose_into(Matrix to, Matrix from) {
   for (Size first = 0; first < from.rows; first += 16)
     for (Size j = 0; j < from.columns; j += 4)
-      for (Size i = first; i < smaller(first + 16, from.rows); i += 4) {
-        Quad quads[4];
-        for (int k = 0; k < 4; k++) quads[k] = *(Quad *)(row_of(from, i + k) + j);
-        interleave(quads, quads + 2), interleave(quads + 1, quads + 3);
-        interleave(quads, quads + 1), interleave(quads + 2, quads + 3);
-        for (int k = 0; k < 4; k++) *(Quad *)(row_of(to, j + k) + i) = quads[k];
+      for (Size i = first; i < smaller(first + 16, from.rows); i += sizeof(Strip) / sizeof(float)) {
+        Strip strips[4];
+        for (int k = 0; k < 4; k++) strips[k] = strip_at(from, i + k, j);
+        interleave(strips, strips + 2), interleave(strips + 1, strips + 3);
+        interleave(strips, strips + 1), interleave(strips + 2, strips + 3);
+        for (int k = 0; k < 4; k++) *(Strip *)(row_of(to, j + k) + i) = strips[k];
       }
 }
 

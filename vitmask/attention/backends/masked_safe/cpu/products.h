@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "matrices.h"
+#include "tensors.h"
 
 #ifdef BF16_PAIRS
 #include <immintrin.h>
@@ -39,6 +39,7 @@ static Matrix as_left(Matrix matrix) { return as_left_in(matrix, matrix); }
 #ifdef PRODUCTS_AMX
 
 #define TILE_ROWS 32
+#define TILE_DEPTH 32
 
 static void begin_products(void) {
   static const struct {
@@ -56,7 +57,8 @@ static void end_products(void) { _tile_release(); }
 #define STORE(tile, ...) _tile_stored(tile, __VA_ARGS__)
 
 // Tiles 0 to 3 hold a 32 x 32 block of the result, 4 and 5 the left operand, and 6 and 7 the right.
-static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate) {
+static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate, Upcoming *next) {
+  (void)next;
   __asm__ volatile("" ::: "memory");  // GCC does not know that a tile load reads memory
   for (Size j = 0; j < out.columns; j += 32)
     for (Size i = 0; i < out.rows; i += 32) {
@@ -91,6 +93,7 @@ static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate) {
 #else
 
 #define TILE_ROWS 4
+#define TILE_DEPTH PER_WORD
 #define TILE_VECTORS (LANES == 16 ? 4 : 3)  // the sums and their operands must fit the registers
 #define DEPTH 128                           // so that a panel of the right operand stays in L1
 
@@ -106,15 +109,19 @@ INLINE Floats multiply_add(Floats sum, Floats left, Floats right) {
 }
 
 // `vectors` is a constant wherever this is inlined, so the inner loops unroll and `sums` stays in registers.
-INLINE void multiply_panel(const int vectors, Matrix out, Matrix left, Matrix right, bool accumulate) {
+INLINE void multiply_panel(const int vectors, Matrix out, Matrix left, Matrix right, bool accumulate,
+                           Upcoming *next) {
   for (Size first = 0; first < out.rows; first += TILE_ROWS) {
-    for (Size i = first; i < first + TILE_ROWS; i++)  // for the next panel: no prefetcher follows columns
-      for (int v = vectors; v < 2 * vectors; v += 16 / LANES) {
-        __builtin_prefetch((Floats *)row_of(out, i) + v);
-        if (i < right.rows) __builtin_prefetch((Floats *)row_of(right, i) + v);
-      }
+    if (next)
+      prefetch_some(next);
+    else
+      for (Size i = first; i < first + TILE_ROWS; i++)  // for the next panel: no prefetcher follows columns
+        for (int v = vectors; v < 2 * vectors; v += 16 / LANES) {
+          __builtin_prefetch((Floats *)row_of(out, i) + v);
+          if (i < right.rows) __builtin_prefetch((Floats *)row_of(right, i) + v);
+        }
     Floats sums[TILE_ROWS][4] = {0}, row[4];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (Size k = 0; k < right.rows; k++) {
       for (int v = 0; v < vectors; v++) row[v] = ((Floats *)row_of(right, k))[v];
       for (int i = 0; i < TILE_ROWS; i++) {
@@ -130,7 +137,7 @@ INLINE void multiply_panel(const int vectors, Matrix out, Matrix left, Matrix ri
   }
 }
 
-static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate) {
+static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate, Upcoming *next) {
   for (Size k = 0; k < right.rows; k += DEPTH)
     for (Size j = 0, vectors; j < out.columns; j += vectors * LANES) {
       Size remaining = (out.columns - j) / LANES;  // a last panel of one vector would run at half speed
@@ -138,10 +145,10 @@ static void multiply(Matrix out, Matrix left, Matrix right, bool accumulate) {
       Matrix to = out, a = left, b = right;
       to.data += j, a.data += k, b.data += k * b.stride + j, b.rows = smaller(DEPTH, right.rows - k);
       switch (vectors) {
-        case 1: multiply_panel(1, to, a, b, accumulate || k); break;
-        case 2: multiply_panel(2, to, a, b, accumulate || k); break;
-        case 3: multiply_panel(3, to, a, b, accumulate || k); break;
-        default: multiply_panel(TILE_VECTORS, to, a, b, accumulate || k);
+        case 1: multiply_panel(1, to, a, b, accumulate || k, next); break;
+        case 2: multiply_panel(2, to, a, b, accumulate || k, next); break;
+        case 3: multiply_panel(3, to, a, b, accumulate || k, next); break;
+        default: multiply_panel(TILE_VECTORS, to, a, b, accumulate || k, next);
       }
     }
 }

@@ -47,22 +47,30 @@ static void exponentiate(Scratch scratch, const Call *call, const Live *live, co
                          Matrix scores, float *shares) {
   Size vectors = scores.columns / LANES;
   Floats *bias = take(&scratch, scores.columns);
-  float scale = call->score_scale;
+  // With nothing to add to the scores, a positive scale can wait, which spares a pass over them.
+  float after = live->has_bias || !(call->score_scale > 0) ? 1 : call->score_scale;
+  float before = call->score_scale / after, tops[MAX_BLOCK_ROWS] = {0};
   for (Size i = 0; i < block->queries.count; i++) {
     Floats *row = (Floats *)row_of(scores, i);
     Size query = block->queries.index[i], visible = count_below(block->keys, horizon(call, query));
-    if (scale != 1)
-      for (Size v = 0; v < vectors; v++) row[v] *= scale;
+    if (before != 1)
+      for (Size v = 0; v < vectors; v++) row[v] *= before;
     if (live->has_holes || live->has_bias)
       add_bias(call, block, query, visible, row, vectors, bias);
     else
-      for (Size j = visible; j < scores.columns; j++) ((float *)row)[j] = -INFINITY;
+      for (Size v = visible / LANES; v < vectors; v++)
+        row[v] = where(lanes_before(v, visible), row[v], (Floats){0} - INFINITY);
+    tops[i] = largest_of(row, vectors);
   }
-  for (Size i = 0; i < block->queries.count; i++) {
-    Floats *row = (Floats *)row_of(scores, i), total = {0};
-    float top = largest_of(row, vectors);
-    for (Size v = 0; v < vectors; v++) total += row[v] = exp_of_negative(row[v] - top);
-    shares[i] = 1 / sum_of_lanes(total);
+  // The last rows may be padding, whose scores are 0.
+  for (Size i = 0; i < block->queries.count; i += AT_ONCE) {
+    Floats totals[AT_ONCE] = {0}, x[AT_ONCE];
+    for (Size v = 0; v < vectors; v++) {
+      EACH(k) x[k] = (((Floats *)row_of(scores, i + k))[v] - tops[i + k]) * after;
+      exp_of_negative(x);
+      EACH(k) totals[k] += ((Floats *)row_of(scores, i + k))[v] = x[k];
+    }
+    EACH(k) shares[i + k] = 1 / sum_of_lanes(totals[k]);
   }
   clear_from(scores, block->queries.count);
 }
@@ -87,9 +95,10 @@ static void drop(Scratch scratch, const Call *call, const Block *block, Matrix w
   }
 }
 
-// Turns the gradient of what `drop` leaves into that of the scores, and drops the weights as it does.
+// Turns the gradient of what `drop` leaves into that of the scores. It also finishes the weights that
+// `exponentiate` left, and drops them as `drop` does.
 static void softmax_backward(Scratch scratch, const Call *call, const Block *block, Matrix gradient,
-                             Matrix weights) {
+                             Matrix weights, const float *shares) {
   Size vectors = weights.columns / LANES;
   const Words *columns = hash_columns(&scratch, call, block->keys);
   Words *keep = take(&scratch, weights.columns);
@@ -104,7 +113,8 @@ static void softmax_backward(Scratch scratch, const Call *call, const Block *blo
         grad[v] = only(keep[v], grad[v] * rescale);
       }
     }
-    for (Size v = 0; v < vectors; v++) total += weight[v] * grad[v];
+    float share = shares[i];
+    for (Size v = 0; v < vectors; v++) total += (weight[v] *= share) * grad[v];
     float mean = sum_of_lanes(total);
     for (Size v = 0; v < vectors; v++) grad[v] = weight[v] * (grad[v] - mean);
     if (columns)

@@ -53,21 +53,30 @@ static Size bytes_in_row(Tensor tensor) { return columns_in(tensor) * (tensor.dt
 
 // The other heads lie between one head's rows, so the CPU's own prefetcher does not follow them.
 #define ROWS_AHEAD 8
+#define SHORT_HEAD 128  // up to this many rows, a head is fetched whole: see Upcoming
 INLINE void prefetch_after(Tensor tensor, Positions rows, Size i) {
-  if (i + ROWS_AHEAD >= rows.count) return;
+  if (rows_in(tensor) <= SHORT_HEAD || i + ROWS_AHEAD >= rows.count) return;
   const char *row = tensor_row(tensor, rows.index[i + ROWS_AHEAD]);
   for (Size byte = 0; byte < bytes_in_row(tensor); byte += 64) __builtin_prefetch(row + byte, 0, 2);
+}
+
+// Whether its rows can be copied as they are, a register at a time.
+INLINE bool is_in_vectors(Tensor tensor) {
+  return tensor.dtype == FLOAT32 && columns_in(tensor) % LANES == 0;
 }
 
 static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float factor) {
   Size width = columns_in(tensor);
   Matrix matrix = empty(scratch, rows.count, width);
   clear_from(matrix, width == matrix.columns ? rows.count : 0);
+  bool is_plain = is_in_vectors(tensor);
   for (Size i = 0; i < rows.count; i++) {
     prefetch_after(tensor, rows, i);
     const void *from = tensor_row(tensor, rows.index[i]);
     float *restrict to = row_of(matrix, i);
-    if (tensor.dtype == FLOAT32)
+    if (is_plain)
+      for (Size v = 0; v < width / LANES; v++) ((Floats *)to)[v] = ((const Floats *)from)[v] * factor;
+    else if (tensor.dtype == FLOAT32)
       for (Size j = 0; j < width; j++) to[j] = ((const float *)from)[j] * factor;
     else
       for (Size j = 0; j < width; j++) to[j] = from_bf16(((const uint16_t *)from)[j]) * factor;
@@ -75,21 +84,26 @@ static Matrix gather(Scratch *scratch, Tensor tensor, Positions rows, float fact
   return matrix;
 }
 
-// It overwrites the matrix.
+// It may overwrite the matrix.
 static void scatter(Tensor tensor, Positions rows, Matrix matrix, float factor) {
   for (Size i = 0; i < rows.count; i++) {
     prefetch_after(tensor, rows, i);
-    Floats *row = (Floats *)row_of(matrix, i);
+    Floats *row = (Floats *)row_of(matrix, i), *to = tensor_row(tensor, rows.index[i]);
+    if (is_in_vectors(tensor)) {
+      for (Size v = 0; v < columns_in(tensor) / LANES; v++) to[v] = row[v] * factor;
+      continue;
+    }
     for (Size v = 0; v < matrix.columns / LANES; v++)
       if (tensor.dtype == FLOAT32)
         row[v] *= factor;
       else
         ((Halves *)row)[v] = narrowed(row[v] * factor);
-    memcpy(tensor_row(tensor, rows.index[i]), row, bytes_in_row(tensor));
+    memcpy(to, row, bytes_in_row(tensor));
   }
 }
 
 static void zero_other_rows(Tensor tensor, Positions rows) {
+  if (rows.count == rows_in(tensor)) return;
   for (Size row = 0, next = 0; row < rows_in(tensor); row++)
     if (next < rows.count && rows.index[next] == row)
       next++;
@@ -117,6 +131,28 @@ static Call for_head(Call call, Size batch, Size head) {
   for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
     *tensors[i] = at_head(*tensors[i], batch, head);
   return call;
+}
+
+// A short head is over before the CPU has learnt what it reads. So the products of the one before it fetch
+// its tensors, a few rows at a time: all at once would stall on the memory.
+typedef struct {
+  Tensor tensors[7];
+  Size left, row;  // tensors, and the next row of the last of them
+} Upcoming;
+
+static void expect_head(Upcoming *next, const Call *call, bool backward, Size batch, Size head) {
+  const Tensor *tensors[] = {&call->query,      &call->key,      &call->value,     &call->output,
+                             &call->grad_query, &call->grad_key, &call->grad_value};
+  next->left = backward ? 7 : 4, next->row = 0;
+  for (Size i = 0; i < next->left; i++) next->tensors[next->left - 1 - i] = at_head(*tensors[i], batch, head);
+}
+
+INLINE void prefetch_some(Upcoming *next) {
+  if (!next->left) return;
+  const Tensor *tensor = next->tensors + next->left - 1;
+  for (Size byte = 0; byte < bytes_in_row(*tensor); byte += 64)
+    for (int i = 0; i < 4; i++) __builtin_prefetch((char *)tensor_row(*tensor, next->row + i) + byte, 0, 2);
+  if ((next->row += 4) >= rows_in(*tensor)) next->left--, next->row = 0;
 }
 
 // How many keys, from the first on, a query could see if there were no mask.

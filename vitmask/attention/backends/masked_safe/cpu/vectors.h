@@ -36,6 +36,13 @@ INLINE Floats where(Words condition, Floats yes, Floats no) {
   return (Floats)((condition & (Words)yes) | (~condition & (Words)no));
 }
 
+// All ones in the lanes of a row's vector `v` that lie before its column `end`.
+INLINE Words lanes_before(Size v, Size end) {
+  Integers lanes;
+  for (int i = 0; i < LANES; i++) lanes[i] = i;
+  return (Words)(lanes < (int32_t)(end - v * LANES));
+}
+
 INLINE float sum_of_lanes(Floats x) {
   Quad total = {0};
   for (int i = 0; i < LANES / 4; i++) total += ((Quad *)&x)[i];
@@ -47,29 +54,40 @@ INLINE Quad larger_quad(Quad a, Quad b) {
   return a;
 }
 
+INLINE Floats larger_lanes(Floats a, Floats b) {
+#if LANES == 8 && defined(__AVX2__)
+  return __builtin_ia32_maxps256(a, b);  // GCC does not find this in the line below
+#else
+  return where((Words)(a > b), a, b);
+#endif
+}
+
 // It passes over NaN. Whatever is subtracted from a NaN, the NaN still shows.
 INLINE float largest_of(const Floats *row, Size vectors) {
   Floats top = (Floats){0} - INFINITY, other = top;  // from both ends, since each step waits for the last
-  for (Size v = 0, w = vectors - 1; v <= w; v++, w--) {
-    top = where((Words)(row[v] > top), row[v], top);
-    other = where((Words)(row[w] > other), row[w], other);
-  }
-  top = where((Words)(other > top), other, top);
+  for (Size v = 0, w = vectors - 1; v <= w; v++, w--)
+    top = larger_lanes(row[v], top), other = larger_lanes(row[w], other);
+  top = larger_lanes(other, top);
   Quad quad = ((Quad *)&top)[0];
   for (int i = 1; i < LANES / 4; i++) quad = larger_quad(quad, ((Quad *)&top)[i]);
   quad = larger_quad(quad, (Quad){quad[2], quad[3], quad[0], quad[1]});
   return quad[0] > quad[1] ? quad[0] : quad[1];
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is exactly 0 at -inf, and NaN at NaN.
-INLINE Floats exp_of_negative(Floats x) {
+#define AT_ONCE 4  // one vector's long chain of dependent steps would leave the CPU half idle
+#define EACH(k) for (int k = 0; k < AT_ONCE; k++)
+
+// Turns each x <= 0 into e^x, as 2^n e^r with |r| <= ln(2) / 2. It is exactly 0 at -inf, and NaN at NaN.
+INLINE void exp_of_negative(Floats x[AT_ONCE]) {
   const float rounder = 0x1.8p23f + 127;  // adding it leaves n's biased exponent in the low bits
   const float ln2_head = 0x1.62e4p-1f, ln2_tail = (float)(0.6931471805599453 - 0x1.62e4p-1);
-  Floats rounded = x * 1.442695041f + rounder, n = rounded - rounder;
-  Floats r = x - n * ln2_head - n * ln2_tail;
-  Floats series = r * (1.0f / 5040) + 1.0f / 720;
-  series = (((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
-  return where((Words)(x < -87.0f), (Floats){0}, series * (Floats)((Words)rounded << 23));
+  const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  Floats rounded[AT_ONCE], r[AT_ONCE], series[AT_ONCE];
+  EACH(k) rounded[k] = x[k] * 1.442695041f + rounder;
+  EACH(k) r[k] = x[k] - (rounded[k] - rounder) * ln2_head - (rounded[k] - rounder) * ln2_tail;
+  EACH(k) series[k] = r[k] * (1.0f / 5040) + 1.0f / 720;
+  for (int term = 0; term < 6; term++) EACH(k) series[k] = series[k] * r[k] + terms[term];
+  EACH(k) x[k] = where((Words)(x[k] < -87.0f), (Floats){0}, series[k] * (Floats)((Words)rounded[k] << 23));
 }
 
 INLINE float power_of_two_below(float x) {
