@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -49,7 +50,8 @@ def loader(rounds: int = 15, images: Path | None = None) -> dict[str, float]:
 def _our_epoch(root: Path, policy: str | None, on_device: bool = False) -> Work:
     augment = {"min_crop_area": 0.08, "flip": 0.5, "rand_augment": policy, "on_device": on_device}
     data = ImageDataModule(root, 224, _BATCH, augment=augment, workers=0, interpolation="bicubic")
-    data.setup("fit")
+    with mock.patch("vitmask.training.datamodule._SHARE_FOR_IMAGES", 0):  # ImageNet does not fit in memory
+        data.setup("fit")
     batches = data.train_dataloader()
     return lambda: list(batches)
 
@@ -115,11 +117,12 @@ def photo_files(folder: Path | None, scratch: Path) -> tuple[list[Path], str]:
 
 def link_dataset(files: list[Path], root: Path, count: int) -> Path:
     """Class folders with `count` training images, which repeat the files if they must."""
-    for split, size in {"train": count, "val": 1}.items():
-        for number, file in zip(range(size), itertools.cycle(files)):
-            link = root / split / f"class{number % 4}" / f"{number}.jpg"
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file)
+    for number, file in zip(range(count), itertools.cycle(files)):
+        link = root / "train" / f"class{number % 4}" / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    (folder := root / "val" / "class0").mkdir(parents=True)
+    (folder / "0.jpg").write_bytes(files[0].read_bytes() + b"\0")  # or training would leave out its copies
     return root
 
 
