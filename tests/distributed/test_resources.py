@@ -108,11 +108,10 @@ def test_a_parallel_job_and_its_ranks_get_their_share_of_a_container(tmp_path, m
     monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cores: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
-    whole = resources.shared_memory_limit()
     with mock.patch.dict(os.environ):
         resources.find_slots([TrainerSettings.parse({"accelerator": "cpu", "devices": 2})] * 2, 2)[0].enter()
         assert (chosen, resources.cores_of_rank(2)) == ([4], 4)
-        assert (resources.memory_limit(), resources.shared_memory_limit()) == (4 * 10**9, whole / 2)
+        assert resources.memory_limit() == 4 * 10**9
 
 
 @pytest.mark.parametrize(

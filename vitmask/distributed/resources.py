@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -16,7 +15,7 @@ from vitmask.distributed.cluster import srun_tasks_per_node
 from vitmask.settings import TrainerSettings
 
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_CPUS, _SHARED_MEMORY = Path("/sys/devices/system/cpu"), Path("/dev/shm")
+_CPUS = Path("/sys/devices/system/cpu")
 _SIDE_BY_SIDE = "VITMASK_JOBS_SIDE_BY_SIDE"  # tells a job's processes how many jobs share the machine
 _BYTES_PER_CPU_JOB = 2 * 10**9  # what sweep.parallel=auto leaves for each: a small ViT, and the libraries
 
@@ -51,11 +50,6 @@ def memory_limit() -> float:
     """This job's share of the machine's memory, or of a container's, in bytes."""
     limits = _cgroup_values("memory.max") + _cgroup_values("memory.limit_in_bytes")
     return _share(min([psutil.virtual_memory().total, *(limit for (limit,) in limits)]))
-
-
-def shared_memory_limit() -> float:
-    """This job's share of /dev/shm, where loader workers hand their batches over. Docker gives 64 MB."""
-    return _share(shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else math.inf)
 
 
 def _share(amount: float) -> float:
