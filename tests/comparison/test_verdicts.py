@@ -338,8 +338,8 @@ def test_the_report_stands_alone_stays_small_and_keeps_user_text_as_text(make, r
     assert name in "".join(printed)
     assert max(map(len, printed)) <= 80
     assert not page.tags & {"script", "link", "iframe"}
-    assert len(page.sources) == 5
-    assert [pdf.read_bytes()[:4] for pdf in tmp_path.glob("*.pdf")] == [b"%PDF"] * 5
+    assert len(page.sources) == 6
+    assert [pdf.read_bytes()[:4] for pdf in tmp_path.glob("*.pdf")] == [b"%PDF"] * 6
     with (tmp_path / "comparison.csv").open(encoding="utf-8") as file:
         sizes = {row["backend"]: int(row["parameters"]) for row in csv.DictReader(file)}
     assert sizes[f"'{name}"] == record(real)["parameters"]

@@ -105,9 +105,9 @@ def present(comparison: "Comparison", folder: Path, wandb: bool | None = None) -
     """Print a comparison and write its report. Unless `wandb` says, W&B gets it if it has the runs."""
     from vitmask.comparison.publishing import logger_of, publish
     from vitmask.comparison.report import write_report
-    from vitmask.comparison.tables import print_verdicts
+    from vitmask.comparison.tables import print_comparison
 
-    print_verdicts(comparison)
+    print_comparison(comparison)
     plots = write_report(comparison, folder)
     say(f"Report: {folder / 'report.html'}", "bold")
     if wandb or (wandb is None and logger_of(comparison).get("name") == "wandb"):

@@ -9,11 +9,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from vitmask.cli.compose import HydraApp, compose, job_config, job_directory, show
+from vitmask.cli.compose import HydraApp, Task, compose, job_config, job_directory, show
 from vitmask.cli.earlier_runs import register_stored, using_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
 from vitmask.cli.tools import present
-from vitmask.distributed.cluster import refuse_sweep_under_launcher
+from vitmask.distributed.cluster import find_launcher, refuse_sweep_under_launcher
 from vitmask.errors import ChosenOnTestError, ConfigError, RunError, VitmaskError
 from vitmask.runs.commands import for_shell, key_of
 from vitmask.runs.directory import RunDirectory
@@ -59,6 +59,7 @@ Score weights on the validation split, and write predictions.csv and classes.csv
   vitmask eval outputs/RUN
   vitmask eval outputs/RUN/checkpoints/best.ckpt attention=masked_safe
   vitmask eval data=imagenet data.root=PATH model.weights=google/vit-base-patch16-224
+  vitmask eval -m model.weights=outputs/A,outputs/B data.image_size=224,384
 
 RUN_DIR, or one of its checkpoints, is scored on that run's own data, unless you choose other data.
 WEIGHTS is a run directory, a checkpoint, an export, a weights file, or a Hub id of timm or transformers.
@@ -90,7 +91,8 @@ def evaluate(arguments: list[str]) -> None:
         overrides, config_name = using_weights(first, arguments)
         line = CommandLine(overrides)
     if app := _app_to_run(line, _EVAL_HELP, config_name):
-        (app.sweep if app.is_sweep else app.run)(partial(_single_job, "eval", line, source))
+        run = partial(_sweep_evaluations, app) if app.is_sweep else app.run
+        run(partial(_single_job, "eval", line, source))
 
 
 def resume(run_dir: Path, overrides: list[str], config_dir: str | None) -> None:
@@ -201,6 +203,19 @@ def _validates_on_test(data: dict[str, Any]) -> bool:
     settings = DataSettings.parse(data)
     is_folder = bool(settings.root and not settings.target)
     return is_folder and list_files(settings, need_train=False, quiet=True).is_unnamed_test
+
+
+def _sweep_evaluations(app: HydraApp, task: Task) -> None:
+    """Score each combination, and give the table of those that finished."""
+    failure, launcher = None, find_launcher()
+    try:
+        app.sweep(task)
+    except Exception as error:  # Hydra runs the other jobs, and then raises the first one's error
+        failure = error
+    if any(app.directory.rglob("predictions.csv")) and not (launcher and launcher.address.rank):
+        present(import_and_freeze("vitmask.comparison.verdicts").compare([app.directory]), app.directory)
+    if failure:
+        raise failure
 
 
 def _job_number() -> int:

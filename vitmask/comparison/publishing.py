@@ -7,8 +7,10 @@ from typing import Any
 
 from PIL import Image
 
-from vitmask.comparison import figures, tables
+from vitmask.comparison import tables
 from vitmask.comparison.answers import answer_of, summary_of
+from vitmask.comparison.figures.style import Plot, styled
+from vitmask.comparison.report import as_png
 from vitmask.comparison.verdicts import Comparison
 from vitmask.errors import ConfigError
 from vitmask.runs.wandb_access import project_name, start_run
@@ -25,12 +27,12 @@ SECTIONS = {
 
 
 def logger_of(comparison: Comparison) -> dict[str, Any]:
-    """The `logger` section of its runs' config. A watched run has none."""
+    """The `logger` section of its runs' config. Only a run of the trainer has one that it uses."""
     run = comparison.started_runs()[0]
-    return {} if run.is_watched else run.config["logger"]
+    return {} if run.is_watched or run.is_evaluation else run.config["logger"]
 
 
-def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Path) -> None:
+def publish(comparison: Comparison, plots: list[Plot], folder: Path) -> None:
     """Log the answers, the plots and the report.html in `folder` as a W&B run, in the group of the others."""
     import wandb
 
@@ -48,12 +50,11 @@ def publish(comparison: Comparison, plots: list[list[figures.Plot]], folder: Pat
             "comparison/verdicts": wandb.Table(columns=list(rows[0]), data=[[*row.values()] for row in rows]),
             "comparison/report": wandb.Html((folder / "report.html").read_text("utf-8"), inject=False),
         }
-        for group, group_plots in zip(comparison.groups, plots, strict=True):
-            for plot in group_plots:
-                with figures.styled():
-                    plot.figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-                key = re.sub(r"[^\w.=-]+", "_", f"{plot.title} {group.title}".strip())[:150]
-                content[f"comparison/{key}"] = wandb.Image(Image.open(png), caption=plot.caption)
+        for plot in plots:
+            with styled():
+                picture = Image.open(io.BytesIO(as_png(plot)))
+            key = re.sub(r"[^\w.=-]+", "_", f"{plot.title} {plot.group}".strip())[:150]
+            content[f"comparison/{key}"] = wandb.Image(picture, caption=plot.caption)
         run.log(content)
         for row in rows:
             for column in ("answer", "summary", "numerics", "outcome"):

@@ -4,23 +4,30 @@ import csv
 import io
 import re
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from vitmask.comparison import costs
 from vitmask.comparison.answers import answer_of, explain_method, explain_outcome, summary_of
+from vitmask.comparison.costs import Costs, Spread
 from vitmask.comparison.statistics import MAX_SEEDS, Difference
 from vitmask.comparison.verdicts import Comparison, Verdict
 from vitmask.terminal import console, printable, say
 
 TONES = dict.fromkeys(("luck", "rounding", "equivalent", "better"), "green")
 TONES |= dict.fromkeys(("bug", "different", "non-finite", "worse"), "red") | {"precision": "yellow"}
+MINUS = "\N{MINUS SIGN}"
 _WIDTH = 80
 _INDENT = " " * 12
-_HEADINGS = ["Backend", "Answer", "Outcome", "Seeds", "Top-1, %", "Parameters", "Images/s", "Peak MB"]
-_TEXT_COLUMNS = 3
+_SPEED_DOUBTS = {
+    "devices": "the runs had different devices or threads",
+    "load": "the runs shared the machine with different loads",
+    "spread": "runs that did the same work differ too much",
+    "unrecorded": "some runs did not record the machine's load",
+}
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -31,7 +38,53 @@ _LATEX = {
     "[": "{[}",  # after the \\ that ends a row, these two would be read as its options
     "*": "{*}",
     "±": r"$\pm$",
+    MINUS: "$-$",
+    "†": r"\dag{}",
 } | {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+class Results(NamedTuple):
+    """The table that a paper prints."""
+
+    columns: dict[str, list[str]]  # the cells under each heading
+    words: int  # so many columns hold words, and the rest numbers
+    footnote: str
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*self.columns.values(), strict=True))
+
+
+def results_of(comparison: Comparison, cost: Costs) -> Results:
+    """A row for each arm, less the columns that none has a value in."""
+    verdicts, (unit, size) = comparison.verdicts, costs.flop_unit(comparison.verdicts)
+    is_trained, speed = not comparison.is_of_evaluations, "Images/s" + " †" * bool(cost.doubt)
+    labels = [" ".join(verdict.label.split()) for verdict in verdicts]
+    words = {
+        **({"Arm": labels} if is_trained else _under_its_key("Arm", labels)),
+        **_under_its_key("Setting", [" ".join(verdict.group.title.split()) for verdict in verdicts]),
+        "Answer": [answer_of(verdict) for verdict in verdicts if is_trained],
+        "Outcome": [verdict.outcome for verdict in verdicts if is_trained],
+    }
+    numbers = {
+        "Seeds": [str(len(verdict.scores("val/top1"))) for verdict in verdicts if is_trained],
+        "Top-1, %": [_with_deviation(_score(verdict, "top1"), ".2f") for verdict in verdicts],
+        "Difference": [
+            with_interval(verdict.top1.difference, 2, MINUS) if verdict.top1 and is_trained else ""
+            for verdict in verdicts
+        ],
+        "Top-5, %": [
+            _with_deviation(_score(verdict, "top5"), ".2f") for verdict in verdicts if not is_trained
+        ],
+        "Loss": [_with_deviation(_score(verdict, "loss"), ".4f") for verdict in verdicts if not is_trained],
+        "Parameters": [_number(verdict.runs[0].record["parameters"], ",.0f") for verdict in verdicts],
+        unit: [_number(costs.flops(verdict), ",.2f", size) for verdict in verdicts],
+        speed: [_with_deviation(cost.speed(verdict), ",.0f") for verdict in verdicts],
+        "Peak MB": [_number(costs.peak_memory(verdict), ",.0f") for verdict in verdicts],
+    }
+    columns = {heading: cells for heading, cells in (words | numbers).items() if any(cells)}
+    footnote = f"† Do not rank by it: {_SPEED_DOUBTS[cost.doubt]}." if cost.doubt and speed in columns else ""
+    return Results(columns, len(words.keys() & columns), footnote)
 
 
 def row_of(verdict: Verdict) -> dict[str, str]:
@@ -42,126 +95,164 @@ def row_of(verdict: Verdict) -> dict[str, str]:
         "numerics": verdict.evidence.verdict,
         "outcome": verdict.outcome,
         "top-1": "" if top1 is None else f"{top1:.2f}",
-        "difference": _with_interval(verdict.top1.difference if verdict.top1 else None, digits=2),
-        "in val loss": _with_interval(verdict.val_loss, digits=3),
+        "difference": with_interval(verdict.top1.difference if verdict.top1 else None, digits=2),
+        "in val loss": with_interval(verdict.val_loss, digits=3),
         "seeds": str(len(verdict.seeds)),
     }
 
 
-def print_verdicts(comparison: Comparison) -> None:
-    """Print the answers, then the figures behind them, and then what is still open or was left out."""
-    width = min(console.width, _WIDTH)
-
-    def paragraph(text: str, style: str | None = None, indent: str = "") -> None:
-        say(
-            textwrap.fill(
-                text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
-            ),
-            style,
+def print_comparison(comparison: Comparison) -> None:
+    """Print the answers or the evaluations' scores, and then what was noted or left out."""
+    if comparison.is_of_evaluations:
+        results = results_of(comparison, Costs.of(comparison))
+        say("")
+        _print_table(
+            {heading: cells for heading, cells in results.columns.items() if heading != "Parameters"},
+            results.words,
         )
-
-    for group in comparison.groups:
         say("")
-        if group.title:
-            paragraph(group.title, "bold underline")
-        for verdict in comparison.within(group):
-            answer = answer_of(verdict)
-            word = Text(answer.ljust(len(_INDENT)), f"bold {TONES.get(answer, '')}")
-            console.print(word + Text(printable(verdict.backend), "bold not dim default"), width=width)
-            paragraph(summary_of(verdict), indent=_INDENT)
-        say("")
-        console.print(_terminal_table(comparison.within(group)), width=width)
-    say("")
-    for verdict in comparison.verdicts:
-        if verdict.outcome == "inconclusive" and verdict.pairs and not verdict.can_settle:
-            paragraph(f"{verdict.name}: {explain_outcome(verdict, comparison.margin)}")
-    still_open = [verdict for verdict in comparison.verdicts if verdict.can_settle]
-    if any(len(verdict.pairs) == 1 for verdict in still_open):
-        paragraph("One seed is enough for an answer. An outcome takes three or more.")
-    elif needed := max((verdict.seeds_needed or 0 for verdict in still_open), default=0):
-        how = "" if still_open[0].runs[0].is_watched else " sweep.max_seeds adds them."
-        about = "over" if needed == MAX_SEEDS else "about"
-        paragraph(f"To settle every outcome would take {about} {needed:,} seeds in all.{how}")
-    paragraph(explain_method(comparison))
+    else:
+        _print_verdicts(comparison)
     for note in comparison.notes:
-        paragraph(note, "yellow")
+        _paragraph(note, "yellow")
     for omission in comparison.omissions:
-        paragraph(f"Left out ({omission.kind}):", "yellow")
+        _paragraph(f"Left out ({omission.kind}):", "yellow")
         say(f"  {omission.path}")
-        paragraph(omission.reason.partition("\n")[0], indent="  ")
+        _paragraph(omission.reason.partition("\n")[0], indent="  ")
 
 
-def as_csv(comparison: Comparison) -> str:
-    rows = [_numbers(verdict) for verdict in comparison.verdicts]
+def as_csv(comparison: Comparison, cost: Costs) -> str:
+    rows = [_unrounded(verdict, cost) for verdict in comparison.verdicts]
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
     writer.writerows({key: _not_a_formula(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def as_markdown(comparison: Comparison) -> str:
-    rule = ["---"] * _TEXT_COLUMNS + ["---:"] * (len(_HEADINGS) - _TEXT_COLUMNS)
-    rows = [
-        [re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", cell) for cell in _cells(verdict)]
-        for verdict in comparison.verdicts
+def as_markdown(results: Results) -> str:
+    rule = ["---"] * results.words + ["---:"] * (len(results.columns) - results.words)
+    headings, *rows = [
+        [re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", cell) for cell in row]
+        for row in (results.columns, *results.rows)
     ]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (_HEADINGS, rule, *rows))
+    table = "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))
+    return f"{table}\n{results.footnote}\n" if results.footnote else table
 
 
-def as_latex(comparison: Comparison) -> str:
-    columns = "l" * _TEXT_COLUMNS + "r" * (len(_HEADINGS) - _TEXT_COLUMNS)
+def as_latex(results: Results) -> str:
+    escapes, count = str.maketrans(_LATEX), len(results.columns)
     headings, *rows = (
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
-        for cells in (_HEADINGS, *map(_cells, comparison.verdicts))
+        " & ".join(cell.translate(escapes) for cell in cells) + r" \\"
+        for cells in (results.columns, *results.rows)
     )
-    opening = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-    return "\n".join([*opening, headings, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+    footnote = rf"\multicolumn{{{count}}}{{l}}{{\footnotesize {results.footnote.translate(escapes)}}} \\"
+    alignment = "l" * results.words + "r" * (count - results.words)
+    opening = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    closing = [r"\bottomrule", *[footnote] * bool(results.footnote), r"\end{tabular}", ""]
+    return "\n".join([*opening, headings, r"\midrule", *rows, *closing])
 
 
-def _terminal_table(verdicts: list[Verdict]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    columns = [column for column in row_of(verdicts[0]) if column != "in val loss"]
-    for column in columns:
-        table.add_column(column, overflow="fold", no_wrap=column != "backend")
-    for row in map(row_of, verdicts):
-        name, *cells = (row[column] for column in columns)
-        table.add_row(Text(printable(name)), *(Text(cell, TONES.get(cell, "")) for cell in cells))
-    return table
-
-
-def _with_interval(difference: Difference | None, digits: int) -> str:
+def with_interval(difference: Difference | None, digits: int, minus: str = "-") -> str:
     if difference is None:
         return ""
     half = "" if difference.high is None else f" ±{difference.high - difference.mean:.{digits}f}"
-    return f"{difference.mean:+z.{digits}f}{half}"
+    return f"{difference.mean:+z.{digits}f}{half}".replace("-", minus)
 
 
-def _numbers(verdict: Verdict) -> dict[str, Any]:
+def _print_verdicts(comparison: Comparison) -> None:
+    """The answers, then the figures behind them, and then what is still open."""
+    unit, size = costs.flop_unit(comparison.verdicts)
+    for group in comparison.groups:
+        say("")
+        if group.title:
+            _paragraph(group.title, "bold underline")
+        for verdict in (verdicts := comparison.within(group)):
+            answer = answer_of(verdict)
+            word = Text(answer.ljust(len(_INDENT)), f"bold {TONES.get(answer, '')}")
+            console.print(word + Text(printable(verdict.arm), "bold not dim default"), width=_width())
+            _paragraph(summary_of(verdict), indent=_INDENT)
+        say("")
+        rows = list(map(row_of, verdicts))
+        columns = {heading: [row[heading] for row in rows] for heading in rows[0] if heading != "in val loss"}
+        if len(set(map(costs.flops, comparison.verdicts)) - {None}) > 1:
+            columns[unit] = [_number(costs.flops(verdict), ",.2f", size) for verdict in verdicts]
+        _print_table(columns, 1)
+    say("")
+    for verdict in comparison.verdicts:
+        if verdict.outcome == "inconclusive" and verdict.pairs and not verdict.can_settle:
+            _paragraph(f"{verdict.name}: {explain_outcome(verdict, comparison.margin)}")
+    still_open = [verdict for verdict in comparison.verdicts if verdict.can_settle]
+    if any(len(verdict.pairs) == 1 for verdict in still_open):
+        _paragraph("One seed is enough for an answer. An outcome takes three or more.")
+    elif needed := max((verdict.seeds_needed or 0 for verdict in still_open), default=0):
+        how = "" if still_open[0].runs[0].is_watched else " sweep.max_seeds adds them."
+        about = "over" if needed == MAX_SEEDS else "about"
+        _paragraph(f"To settle every outcome would take {about} {needed:,} seeds in all.{how}")
+    _paragraph(explain_method(comparison))
+
+
+def _print_table(columns: dict[str, list[str]], folding: int) -> None:
+    """Only the first `folding` columns give way to a narrow terminal."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, heading in enumerate(columns):
+        table.add_column(Text(printable(heading)), overflow="fold", no_wrap=place >= folding)
+    for name, *cells in zip(*columns.values(), strict=True):
+        table.add_row(Text(printable(name)), *(Text(printable(cell), TONES.get(cell, "")) for cell in cells))
+    console.print(table, width=_width())
+
+
+def _paragraph(text: str, style: str | None = None, indent: str = "") -> None:
+    indents: Any = {"initial_indent": indent, "subsequent_indent": indent}
+    say(textwrap.fill(text, _width(), **indents, break_on_hyphens=False), style)
+
+
+def _width() -> int:
+    return min(console.width, _WIDTH)
+
+
+def _under_its_key(heading: str, cells: list[str]) -> dict[str, list[str]]:
+    """A column. If each cell gives a value of one and the same key, that key is its heading."""
+    key = cells[0].partition("=")[0]
+    if key and all(cell.startswith(f"{key}=") and cell.count("=") == 1 for cell in cells):
+        return {key: [cell.partition("=")[2] for cell in cells]}
+    return {heading: cells}
+
+
+def _score(verdict: Verdict, metric: str) -> Spread | None:
+    return Spread.of(verdict.scores(f"val/{metric}"))
+
+
+def _with_deviation(spread: Spread | None, style: str) -> str:
+    return " ± ".join(format(value, style) for value in spread or () if value is not None)
+
+
+def _number(value: float | None, style: str, unit: float = 1) -> str:
+    return "" if value is None else format(value / unit, style)
+
+
+def _unrounded(verdict: Verdict, cost: Costs) -> dict[str, Any]:
+    top1, loss, speed = (
+        spread or (None, None)
+        for spread in (_score(verdict, "top1"), _score(verdict, "loss"), cost.speed(verdict))
+    )
     return {
         "backend": verdict.label,
         "group": verdict.group.title,
         "answer": answer_of(verdict),
         "outcome": verdict.outcome,
         "seeds": len(verdict.scores("val/top1")),
-        "top1_mean": verdict.mean("val/top1"),
-        "top1_std": verdict.deviation("val/top1"),
+        "top1_mean": top1[0],
+        "top1_std": top1[1],
         "top1_difference": verdict.top1 and verdict.top1.difference.mean,
-        "val_loss_mean": verdict.mean("val/loss"),
-        "val_loss_std": verdict.deviation("val/loss"),
+        "val_loss_mean": loss[0],
+        "val_loss_std": loss[1],
         "parameters": verdict.runs[0].record["parameters"],
-        "images_per_second": verdict.speed("images_per_second"),
-        "peak_memory_mb": verdict.speed("peak_memory_mb"),
+        "images_per_second": speed[0],
+        "peak_memory_mb": costs.peak_memory(verdict),
+        "flops": costs.flops(verdict),
+        "images_per_second_std": speed[1],
+        "speeds_compare": cost.speeds_compare,
     }
-
-
-def _cells(verdict: Verdict) -> list[str]:
-    """A row under _HEADINGS."""
-    row = _numbers(verdict)
-    name = " ".join(f"{verdict.label} ({row['group']})".removesuffix(" ()").split())
-    top1 = " ± ".join(f"{row[key]:.2f}" for key in ("top1_mean", "top1_std") if row[key] is not None)
-    sizes = (row[key] for key in ("parameters", "images_per_second", "peak_memory_mb"))
-    counts = ["" if size is None else f"{size:,.0f}" for size in sizes]
-    return [name, row["answer"], row["outcome"], str(row["seeds"]), top1, *counts]
 
 
 def _not_a_formula(value: Any) -> Any:

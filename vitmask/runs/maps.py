@@ -1,5 +1,6 @@
 """The files of `vitmask maps`: attention maps over their images, and the mean attention distance by layer."""
 
+import io
 import json
 import re
 import warnings
@@ -11,8 +12,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from vitmask.atomic import atomic_write
 from vitmask.runs.logs import strict
+from vitmask.runs.results import write_results
 from vitmask.terminal import printable
 
 _STYLE: Any = {"text.parse_math": False, "font.size": 9}  # a $ in a file's name is a $
@@ -39,8 +40,7 @@ class ImageMaps:
 
 def write_maps(images: list[ImageMaps], backend: str, folder: Path) -> list[Path]:
     """Write a picture for each image, one of the distances, and maps.json. Returns the files."""
-    folder.mkdir(parents=True, exist_ok=True)
-    images, files = [image for image in images if image.sites], []
+    images, files = [image for image in images if image.sites], {}
     means = {}
     for site in dict.fromkeys(site for image in images for site in image.sites):
         found = [
@@ -54,12 +54,12 @@ def write_maps(images: list[ImageMaps], backend: str, folder: Path) -> list[Path
     ):  # of glyphs that a font lacks
         for number, image in enumerate(images, start=1):
             stem = re.sub(r"[^\w-]+", "_", Path(printable(image.name)).stem)[:80]
-            files.append(_save(_heads_over_image(image, backend), folder / f"{number}-{stem}.png"))
-        files.append(_save(_distances(means, backend, len(images)), folder / "distance.png"))
+            files[f"{number}-{stem}.png"] = _as_png(_heads_over_image(image, backend))
+        files["distance.png"] = _as_png(_distances(means, backend, len(images)))
     numbers = {"backend": backend, "images": [image.name for image in images], "sites": means}
-    with atomic_write(folder / "maps.json") as file:
-        file.write(json.dumps(strict(numbers), indent=1).encode() + b"\n")
-    return [*files, folder / "maps.json"]
+    files["maps.json"] = json.dumps(strict(numbers), indent=1).encode() + b"\n"
+    write_results(folder, files)
+    return [folder / name for name in files]
 
 
 def _heads_over_image(image: ImageMaps, backend: str) -> Figure:
@@ -116,7 +116,6 @@ def _stretched(floats: np.ndarray) -> np.ndarray:
     return (floats - floats.min()) / (np.ptp(floats) or 1)
 
 
-def _save(figure: Figure, path: Path) -> Path:
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=130)
-    return path
+def _as_png(figure: Figure) -> bytes:
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=130)
+    return picture.getvalue()

@@ -56,7 +56,9 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         record |= {"weights_digest": digest_of(weights.state.values()), "flops": dry.flops}
         record["attention"] |= dry.record()
         if scores := ranks.from_main(_earlier_scores(run, record) if ranks.is_main else None):
-            ranks.say(f"{run.path} has this evaluation already: {describe_scores(scores)}")
+            ranks.say(
+                f"{run.path} has this evaluation already: {describe_scores(scores)}{dataset.score_note()}"
+            )
             return
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, ranks.hardware.nodes)
         if ranks.is_main and run.record_file.exists() and run.read()["kind"] != "eval":
@@ -75,7 +77,7 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
             predictions, by_class = sorted(row for rows in by_rank for row in rows), run.path / "classes.csv"
             _write_predictions(run.predictions, dataset.val, predictions)
             _write_classes(by_class, dataset.classes, setup.head.indices, predictions)
-            say(f"Scored: {describe_scores(scores)}", "bold green")
+            say(f"Scored: {describe_scores(scores)}{dataset.score_note()}", "bold green")
             say(f"Predictions: {run.predictions}")
             say(f"Each class's accuracy: {by_class}")
 
