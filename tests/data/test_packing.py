@@ -77,7 +77,10 @@ def test_parquet_files_that_are_incomplete_or_disagree_are_refused(tmp_path, cap
 def test_a_shard_of_the_right_size_with_other_images_is_refused(tmp_path):
     pack(datasets.folders(tmp_path / "source"), packed := tmp_path / "packed")
     ImageDataModule(packed)
-    (packed / "train-0001.tar").write_bytes((packed / "train-0000.tar").read_bytes())
+    (shard := packed / "train-0001.tar").write_bytes(shard.read_bytes().replace(b"JFIF", b"JFIX", 1))
+    with pytest.raises(DataError, match=r"train-0001.tar has changed since it was packed"):
+        ImageDataModule(packed)
+    shard.write_bytes((packed / "train-0000.tar").read_bytes())
     with pytest.raises(DataError, match=r"train-0001.tar are not the 10 that were packed"):
         ImageDataModule(packed)
 

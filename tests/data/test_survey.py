@@ -163,6 +163,12 @@ def test_so_does_that_of_a_dataset_whose_items_leave_the_generators_alone(name):
     assert full_fingerprint(ImageDataModule((items, items)).dataset.train) != first
 
 
+def test_only_the_chosen_classes_are_read(tmp_path):
+    with mock.patch.object(survey, "traits_of", wraps=survey.traits_of) as read:
+        dataset = opened(datasets.folders(tmp_path), classes=1)
+    assert read.call_count == len(dataset.train.labels) + len(dataset.val.labels) == 11
+
+
 def test_a_stored_run_is_compared_by_the_sample_that_it_has():
     new = [{"fingerprint": {"val": full}, "sampled_fingerprint": {"val": "a"}} for full in "xy"]
     records = [

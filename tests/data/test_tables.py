@@ -97,6 +97,11 @@ def test_a_class_of_two_words_labels_a_flat_validation_folder(file, row, tmp_pat
     assert listing(dataset, dataset.val) == as_in("val")
 
 
+def test_a_folder_called_train_among_others_is_no_split(tmp_path):
+    table(flat(flat(tmp_path, "images/train", ["007"]), "images/bus", ["008", "009", "010"]) / "labels.csv")
+    assert [len(split.labels) for split in opened(tmp_path).splits().values()] == [2, 2]
+
+
 def test_a_column_can_be_named_and_folders_need_no_table(tmp_path):
     table(
         flat(flat(tmp_path, "part1", ["007", "008"]), "part2", ["009", "010"]) / "a.csv",

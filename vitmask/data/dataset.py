@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from vitmask.data.classes import IMAGENET_OUTPUTS, are_indices
 from vitmask.errors import DataError
+from vitmask.settings import DataSettings
 
 
 def spread(count: int, at_most: int = 256) -> range:
@@ -116,19 +117,25 @@ class _Subset:
         return hashlib.sha256(self.whole.fingerprint().encode() + self.indices.tobytes()).hexdigest()[:16]
 
 
-def with_classes(dataset: Dataset, wanted: int | list[int | str], *, legacy: bool = False) -> Dataset:
-    """The first `wanted` classes, or those listed by name or index. They keep their order in the data set."""
+def chosen_labels(dataset: Dataset, data: DataSettings) -> Sequence[int]:
+    """The labels of `data.classes`: the first so many, or those listed by name or index, in their order."""
     total = len(dataset.classes)
-    if isinstance(wanted, int) and wanted > total:
+    if isinstance(wanted := data.classes or total, list):
+        wanted = wanted if data.legacy_reading else _numbers_as_names(dataset, wanted)
+        return sorted({_label(dataset, name) for name in wanted})
+    if wanted > total:
         raise DataError(f"data.classes={wanted} is more than the {total:,} classes of {dataset.title}.")
-    if isinstance(wanted, list) and not legacy:
-        wanted = _numbers_as_names(dataset, wanted)
-    kept = range(wanted) if isinstance(wanted, int) else sorted({_label(dataset, name) for name in wanted})
+    return range(wanted)
+
+
+def with_classes(dataset: Dataset, kept: Sequence[int]) -> Dataset:
+    """Only the images with those labels."""
+    total = len(dataset.classes)
 
     def narrowed(split: Split, title: str) -> Split:
         indices = np.flatnonzero(np.isin(split.labels, kept))
         if not len(indices):
-            raise DataError(f"The {title} split has no image of data.classes={wanted}. Choose other classes.")
+            raise DataError(f"The {title} split has no image of data.classes. Choose other classes.")
         return _Subset(split, indices, np.searchsorted(kept, split.labels[indices]))
 
     is_imagenet = total == IMAGENET_OUTPUTS and are_indices(dataset.classes)

@@ -52,7 +52,8 @@ class Decoder:
             if content.startswith(_JPEG):
                 height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
                 _require_within(self.max_pixels, height, width)
-                if colours in ("YCbCr", "Gray") and not (self.upright and _has_exif(content)):
+                is_turned = self.upright and traits_of(content, self.max_pixels).turned
+                if colours in ("YCbCr", "Gray") and not is_turned:
                     return simplejpeg.decode_jpeg(content, strict=True)
         with _opened(content, self.max_pixels) as image:
             return self.convert(image, content)
@@ -109,7 +110,7 @@ def traits_of_image(image: Image.Image, content: bytes = b"") -> Traits:
 def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation, from 1 for upright to 8."""
     with suppress(Exception), warnings.catch_warnings(action="ignore"):  # EXIF is often broken
-        if (orientation := image.getexif().get(ORIENTATION)) in range(1, 9):
+        if (orientation := image.getexif().get(ORIENTATION, 1)) in range(1, 9):
             return int(orientation)
     return 1
 

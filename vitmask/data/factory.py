@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vitmask.data.dataset import Dataset, with_classes, with_held_out, with_train_fraction, without_copies
+from vitmask.data.dataset import (
+    Dataset,
+    chosen_labels,
+    with_classes,
+    with_held_out,
+    with_train_fraction,
+    without_copies,
+)
 from vitmask.data.decoding import Decoder, UnreadableImageError, traits_of
 from vitmask.data.files import open_files
 from vitmask.data.survey import SURVEY, decoder_for
@@ -55,7 +62,7 @@ def open_dataset(
     if data.classes_are_indices:
         dataset = replace(dataset, indexed_heads=range(sys.maxsize))
     if data.classes is not None:
-        dataset = with_classes(dataset, data.classes, legacy=data.legacy_reading)
+        dataset = with_classes(dataset, chosen_labels(dataset, data))
     dataset = without_copies(dataset, leave_out=not keeps_copies)
     if not need_train:
         return replace(dataset, train=None)

@@ -5,19 +5,20 @@ import os
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vitmask.data import layouts
 from vitmask.data.classes import IMAGENET_OUTPUTS, MAX_CLASSES, are_indices, in_label_order
-from vitmask.data.dataset import Dataset, spread
+from vitmask.data.dataset import Dataset, chosen_labels, spread
 from vitmask.data.decoding import Decoder, UnreadableImageError
 from vitmask.data.index import Index
 from vitmask.data.layouts import ANNOTATIONS, DEVKIT, SOLUTION, Layout, Location
 from vitmask.data.root import Root
 from vitmask.data.survey import SURVEY, Place, decoder_for, survey_files
 from vitmask.data.tables import Images, classes_by_split
-from vitmask.data.webdataset import require_all_shards
+from vitmask.data.webdataset import read_manifest, require_all_shards
 from vitmask.errors import DataError
 from vitmask.settings import DataSettings
 from vitmask.terminal import some_of, warn
@@ -94,20 +95,30 @@ class _Scanned:
 def open_files(data: DataSettings, *, need_train: bool = True) -> Dataset:
     """The data set in `data.root`, with its images surveyed. Without a validation split, `val` is `train`.
 
-    Without `need_train`, it may have no training split. It has one where that costs little, for the white
-    level and the copies to be those of a training run.
+    Without `need_train`, it may have no training split. It has one if that can be read and is not ImageNet's,
+    for the white level and the copies to be those of a training run.
     """
     dataset = list_files(data, need_train=need_train)
     is_published = data.name == "imagenet" and dataset.is_imagenet
-    if not need_train and not is_published and dataset.train is None:
+    is_too_large = is_published or (dataset.is_imagenet and len(dataset.classes) == IMAGENET_OUTPUTS)
+    if dataset.train is None and not is_too_large:
         with suppress(DataError):
             dataset = list_files(data, quiet=True)
-    splits = {id(split): split for split in dataset.splits().values() if isinstance(split, FileSplit)}
-    surveys = {key: survey_files(s.place, len(s.labels), data.max_pixels) for key, s in splits.items()}
-    decode = decoder_for(data, surveys.values(), upright=not is_published)
-    opened = {key: replace(split, decode=decode, survey=surveys[key]) for key, split in splits.items()}
-    train, val = opened.get(id(dataset.train)), opened[id(dataset.val)]
-    return replace(dataset, train=train, val=val, white_level=decode.white_level)
+    chosen = chosen_labels(dataset, data)
+
+    def surveyed(split: Any, name: str) -> FileSplit:
+        survey = survey_files(
+            f"{split.base} {name}", split.place, np.isin(split.labels, chosen), data.max_pixels
+        )
+        if manifest := read_manifest(Path(split.base)):
+            manifest.require_undamaged(split.index, survey["digest"])
+        return replace(split, survey=survey)
+
+    splits = [surveyed(dataset.train, "train")] if dataset.train else []
+    splits += [] if dataset.val is dataset.train else [surveyed(dataset.val, data.val_split or "val")]
+    decode = decoder_for(data, (split.survey for split in splits), upright=not is_published)
+    splits = [replace(split, decode=decode) for split in splits]
+    return replace(dataset, train=dataset.train and splits[0], val=splits[-1], white_level=decode.white_level)
 
 
 def list_files(data: DataSettings, *, need_train: bool = True, quiet: bool = False) -> Dataset:
@@ -155,12 +166,16 @@ def list_files(data: DataSettings, *, need_train: bool = True, quiet: bool = Fal
         layout += f", validating on {val_name}"
     if label_files := dict.fromkeys(split.label_file.name for split in scanned if split.label_file):
         layout += f", labels from {' and '.join(label_files)}"
+    elif data.label_column:
+        raise DataError(
+            f"data.label_column would be ignored: no label file in {root.path} gives the classes."
+        )
     val_split = labelled(val)
     return Dataset(
         str(data.root),
         layout,
         classes,
-        val_split if train is val else train and labelled(train),
+        val_split if train is val else labelled(train) if train else None,
         val_split,
         indexed_heads=_indexed_heads(classes, train or val),
         is_unsplit=is_unsplit,

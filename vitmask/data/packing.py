@@ -38,11 +38,13 @@ from vitmask.data.files import FileSplit, list_files
 from vitmask.data.index import visible_entries
 from vitmask.data.root import Root
 from vitmask.data.split_names import WHOLE, names_split, split_called
+from vitmask.data.survey import digest_of
 from vitmask.data.webdataset import (
     INCOMPLETE,
     MANIFEST,
     Contents,
     Manifest,
+    checksum_of,
     contents_of,
     require_whole_series,
 )
@@ -53,7 +55,7 @@ from vitmask.terminal import progress, say, some_of, warn
 
 Samples = Callable[[], Iterator[tuple[str, bytes, int]]]  # reads one shard's images: name, content, label
 Plan = tuple[list[str], dict[str, list[Samples]]]  # the classes, and each split's shards
-Written = tuple[Contents, list[str]]  # what a shard holds, and the names of its unreadable images
+Written = tuple[Contents, str, list[str]]  # what a shard holds, its checksum, and its unreadable images
 _SHARD_NAME = re.compile(r".+-\d{4,}\.tar(\.partial)?")
 _QUALITY = 90
 
@@ -95,11 +97,14 @@ def pack(
     with _marked_incomplete(target):
         results = _run_in_workers(jobs, workers)
         sizes = {name: (target / name).stat().st_size for name in shards}
-        contents = {name: held for name, (held, _) in zip(shards, results, strict=True)}
-        manifest = Manifest(classes=classes, short_side=short_side, shards=sizes, contents=contents)
+        contents = {name: held for name, (held, _, _) in zip(shards, results, strict=True)}
+        checksums = {name: checksum for name, (_, checksum, _) in zip(shards, results, strict=True)}
+        manifest = Manifest(
+            classes=classes, short_side=short_side, shards=sizes, contents=contents, checksums=checksums
+        )
         with atomic_write(target / MANIFEST) as file:
             file.write(json.dumps(asdict(manifest), indent=1).encode())
-    if unreadable := sorted(name for _, names in results for name in names):
+    if unreadable := sorted(name for *_, names in results for name in names):
         warn(
             f"{len(unreadable):,} images cannot be read, and went in as they are: {some_of(unreadable, 20)}."
         )
@@ -275,7 +280,7 @@ def _run_job(number: int) -> Written:
 def _write_shard(
     path: Path, number: int, samples: Samples, short_side: int | None, max_pixels: int
 ) -> Written:
-    images, unreadable = list[tuple[str, int, int]](), []
+    images, digests, unreadable = list[tuple[str, int, int]](), [], []
     with atomic_write(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
         for name, content, label in samples():
             try:
@@ -289,7 +294,8 @@ def _write_shard(
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
             images.append((f"{key}.jpg", len(content), label))
-    return contents_of(images), unreadable
+            digests.append(digest_of(content))
+    return contents_of(images), checksum_of(np.array(digests, np.uint64)), unreadable
 
 
 def _shrunk(content: bytes, short_side: int, max_pixels: int) -> bytes:

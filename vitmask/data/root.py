@@ -11,7 +11,7 @@ from vitmask.data.decoding import is_image_name
 from vitmask.data.index import visible_entries
 from vitmask.data.layouts import Layout, Listed, Location
 from vitmask.data.split_names import WHOLE, split_called, split_named_in
-from vitmask.data.tables import Images, Table, classes_by_split, is_same_grouping, read_table
+from vitmask.data.tables import Images, Table, classes_by_split, is_label_header, is_same_grouping, read_table
 from vitmask.data.webdataset import read_manifest
 from vitmask.errors import DataError
 from vitmask.settings import DataSettings
@@ -101,9 +101,12 @@ class Root:
 
     def _read_tables(self) -> dict[str, Location]:
         """The splits that label files make of the images, where no class folders label the training ones."""
-        files = [file for folder in (self.path, *_folders(self.path)) for file in layouts.tables_in(folder)]
-        decisive = files and (layouts.locate(self.path, "train") or layouts.locate(self.path, "val"))
-        if not files or (decisive and not _is_flat(decisive)) or layouts.locate_in_pack(self.path, WHOLE):
+        decisive = layouts.locate(self.path, "train") or layouts.locate(self.path, "val")
+        if (decisive and not _is_flat(decisive)) or read_manifest(self.path):
+            return {}
+        folders = _folders(self.path)
+        folders = [folder for folder in folders if len(folders) == 1 or split_named_in(folder.name)]
+        if not (files := [file for folder in (self.path, *folders) for file in layouts.tables_in(folder)]):
             return {}
         everything = Location(Layout.TABLE, [self.path])
         index = everything.index()
@@ -153,15 +156,26 @@ def _train_is_class(root: Path) -> bool:
     splits = [folder for folder in folders if split_called(folder.name)]
     others = [folder for folder in folders if not split_named_in(folder.name)]
     is_alone = [split_called(folder.name) for folder in splits] == ["train"]
-    return is_alone and any(map(is_class, others)) and is_class(splits[0])
+    return is_alone and is_class(splits[0]) and any(map(is_class, others))
 
 
 def _repeats_folders(table: Table, images: Images) -> bool:
-    """Whether the table only describes class folders."""
+    """Whether the table only describes class folders. Raises if it is unclear which of the two to follow."""
+    named = (images.named(cell) for cell in table.files)
     folders = [
-        images.paths[found[0]].partition("/")[0] if (found := images.named(f)) else "" for f in table.files
+        images.paths[found[0]].rpartition("/")[0].partition("/")[0] if found else "" for found in named
     ]
-    return len(set(folders)) > 1 and any(is_same_grouping(folders, cells) for cells in table.others.values())
+    if len({folder for folder in set(folders) if folder and not split_named_in(folder)}) < 2:
+        return False
+    if any(is_same_grouping(folders, cells) for cells in table.others.values()):
+        return True
+    if not any(map(is_label_header, table.others)):
+        raise DataError(
+            f"Cannot tell whether the folders or {table.path} give the classes. Beside the files it has "
+            f"{some_of(table.others, 12) or 'no column'}. Name one with data.label_column=NAME, or "
+            "move it away."
+        )
+    return False
 
 
 def _require_all_listed(tables: list[Table], images: Images, labelled: set[int]) -> None:

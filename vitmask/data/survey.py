@@ -51,18 +51,18 @@ def digest_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def survey_files(place: Callable[[int], Place], count: int, max_pixels: int) -> np.ndarray:
-    """(count,) of SURVEY, for the images at `place(0)` and so on."""
-    path = cache_file([os.path.abspath(place(0).path), str(max_pixels)], ".survey")
-    found = np.empty(count, _CACHED)
-    found["stamp"], found["row"] = np.fromiter(_stamps(map(place, range(count))), np.uint64, count), UNKNOWN
-    if len(_fill_from(path, found)):
+def survey_files(key: str, place: Callable[[int], Place], wanted: np.ndarray, max_pixels: int) -> np.ndarray:
+    """(N,) of SURVEY, for the images at `place(0)` and so on, that are `wanted`. `key` names its cache."""
+    path, found = cache_file([key, str(max_pixels)], ".survey"), np.empty(len(wanted), _CACHED)
+    found["stamp"], found["row"] = np.fromiter(_stamps(map(place, range(len(wanted)))), np.uint64), UNKNOWN
+    if (wanted & _fill_from(path, found)).any():
         with one_writer(path) as may_write:
             try:
-                _read(place, _fill_from(path, found), found["row"], max_pixels)
+                _read(place, np.flatnonzero(wanted & _fill_from(path, found)), found["row"], max_pixels)
             finally:  # so that Ctrl-C loses nothing
                 if may_write:
                     _save(path, found)
+    found["row"][~wanted] = UNKNOWN
     return found["row"].copy()
 
 
@@ -99,13 +99,13 @@ def _stamps(places: Iterable[Place]) -> Iterable[int]:
 
 
 def _fill_from(path: Path, found: np.ndarray) -> np.ndarray:
-    """Copy the rows that the cache has, and return the indices of the others."""
+    """Copy the rows that the cache has, and return which are still unknown."""
     with suppress(OSError, ValueError, EOFError, IndexError):  # it is missing, damaged or empty
         cached = np.load(path)
         nearest = cached.take(np.searchsorted(cached["stamp"], found["stamp"]), mode="clip")
         is_cached = nearest["stamp"] == found["stamp"]
         found[is_cached] = nearest[is_cached]
-    return np.flatnonzero(found["row"]["digest"] == 0)
+    return found["row"]["digest"] == 0
 
 
 def _read(place: Callable[[int], Place], indices: np.ndarray, rows: np.ndarray, max_pixels: int) -> None:

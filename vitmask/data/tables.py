@@ -67,7 +67,7 @@ class Table:
         """The column that was asked for, or the only one that can be meant."""
         if asked:
             return next((name for name in self.others if _plain(name) == _plain(asked)), None)
-        usual = [name for name in self.others if _is_label_header(name)] or list(self.others)
+        usual = [name for name in self.others if is_label_header(name)] or list(self.others)
         agree = usual and all(is_same_grouping(self.others[usual[0]], self.others[name]) for name in usual)
         return usual[0] if agree else None
 
@@ -115,10 +115,10 @@ def read_table(path: Path, images: Images, split: str | None = None) -> Table | 
 
     # Above the header, a title or Excel's `sep=;` fills fewer cells than it does.
     top = rows[: next(number for number, row in enumerate(rows) if is_entry(row))]
-    usual = [row for row in reversed(top) if any(map(_is_label_header, row))]
+    usual = [row for row in reversed(top) if any(map(is_label_header, row))]
     header = max(usual or top, key=lambda row: sum(map(bool, row)), default=[])
     body = [row for row in rows[rows.index(header) + 1 if header else 0 :] if row != header]
-    named = {}
+    named: dict[str, Sequence[str]] = {}
     for number, cells in enumerate(zip_longest(*body, fillvalue="")):
         name = "".join(header[number : number + 1]) if header else str(number + 1)
         if number == place:
@@ -132,7 +132,7 @@ def read_table(path: Path, images: Images, split: str | None = None) -> Table | 
             named[name if name not in named else f"{name} {number + 1}"] = cells
     splits = [split] * len(files)
     for name, cells in list(named.items()):
-        if all(map(split_called, set(cells))) and not _is_label_header(name):
+        if all(map(split_called, set(cells))) and not is_label_header(name):
             splits = list(map(split_called, named.pop(name)))
     return Table(path, files, splits, named)
 
@@ -141,8 +141,7 @@ def classes_by_split(
     table: Table, images: Images, column: str | None, *, allow_absent: bool = False
 ) -> dict[str | None, dict[int, str]]:
     """For each split that a table has, the class of each image, by its number."""
-    found: dict[str | None, dict[int, str]] = defaultdict(dict)
-    absent, blank = [], []
+    rows, absent, blank = [], [], []
     for cell, label, split in zip(table.files, table.labels(column), table.splits, strict=True):
         if not label:
             blank += [cell] * (split != "test")
@@ -152,11 +151,7 @@ def classes_by_split(
         elif not numbers:
             absent.append(cell or f"an unnamed {label}")
         else:
-            own = found[split or split_named_in(posixpath.dirname(images.paths[numbers[0]]))]
-            if (other := own.setdefault(numbers[0], label)) != label:
-                raise DataError(
-                    f"{table.path} gives {cell} two classes, {other} and {label}. Remove one row."
-                )
+            rows.append((numbers[0], label, split))
     if blank:
         raise DataError(f"{table.path} has no class for {some_of(map(repr, blank), 3)}. Fill in those rows.")
     if absent and not allow_absent:
@@ -164,6 +159,16 @@ def classes_by_split(
             f"{table.path} lists {len(absent):,} image(s) that are not there: {some_of(absent, 3)}. "
             "Download or copy them again, or remove their rows."
         )
+    # Folders tell the splits only if each is one, since a class may be called train.
+    folders = [posixpath.dirname(images.paths[number]) for number, _, _ in rows]
+    of_folder = {folder: split_named_in(folder) for folder in set(folders)}
+    of_folder = of_folder if all(of_folder.values()) else {}
+    found: dict[str | None, dict[int, str]] = defaultdict(dict)
+    for (number, label, split), folder in zip(rows, folders, strict=True):
+        if (other := found[split or of_folder.get(folder)].setdefault(number, label)) != label:
+            raise DataError(
+                f"{table.path} gives {images.paths[number]} two classes, {other} and {label}. Remove one row."
+            )
     return found
 
 
@@ -190,7 +195,7 @@ def _parts(path: str) -> tuple[list[str], str]:
     return [*folders, (stem.lstrip("0") or "0") if stem.isdecimal() else stem], extension
 
 
-def _is_label_header(name: str) -> bool:
+def is_label_header(name: str) -> bool:
     return bool(_LABEL_HEADER.fullmatch(_plain(name)))
 
 

@@ -151,14 +151,15 @@ def _source_digests(items: Any, max_pixels: int) -> np.ndarray | None:
     if isinstance(items, Subset):
         whole = _source_digests(items.dataset, max_pixels)
         return None if whole is None else whole[np.asarray(items.indices)]
-    samples, pixels = getattr(items, "samples", None), getattr(items, "data", None)
+    samples, pixels = getattr(items, "samples", None), getattr(items, "data", np.empty(0))
     with suppress(TypeError, LookupError):  # those names mean something else
         if (
             isinstance(samples, list)
             and len(samples) == len(items)
             and os.path.isfile(os.fspath(samples[0][0]))
         ):
-            return survey_files(lambda n: Place(os.fspath(samples[n][0])), len(samples), max_pixels)["digest"]
+            key, every = os.path.abspath(samples[0][0]), np.ones(len(samples), bool)
+            return survey_files(key, lambda n: Place(os.fspath(samples[n][0])), every, max_pixels)["digest"]
         is_array = isinstance(pixels, np.ndarray | torch.Tensor) and pixels.ndim >= 3
         if is_array and len(pixels) == len(items) and pixels.nbytes <= _MOST_ARRAY_BYTES:
             return np.array([digest_of(row.tobytes()) for row in np.asarray(pixels)], np.uint64)

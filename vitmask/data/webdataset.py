@@ -12,8 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
+
 from vitmask.data.decoding import is_image_name
-from vitmask.data.index import Scanner, files_in, is_image
+from vitmask.data.index import Index, Scanner, files_in, is_image
 from vitmask.data.split_names import spellings
 from vitmask.errors import DataError
 from vitmask.terminal import progress, some_of
@@ -35,6 +37,10 @@ def contents_of(images: list[tuple[str, int, int]]) -> Contents:
     return {"images": len(images), "listing": hashlib.sha256(json.dumps(images).encode()).hexdigest()[:16]}
 
 
+def checksum_of(digests: np.ndarray) -> str:
+    return hashlib.sha256(digests.astype("<u8").tobytes()).hexdigest()[:16]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     """vitmask-pack.json: the classes and shards that `vitmask pack` wrote to a folder."""
@@ -44,6 +50,7 @@ class Manifest:
     short_side: int | None
     shards: dict[str, int]  # each one's size in bytes
     contents: dict[str, Contents]
+    checksums: dict[str, str]  # of each shard's images
 
     def shards_of(self, split: str, folder: Path) -> list[Path]:
         """The split's shards, which must all be there."""
@@ -52,6 +59,15 @@ class Manifest:
             if not shard.is_file() or shard.stat().st_size != self.shards[shard.name]:
                 raise DataError(f"{shard} is missing or has changed size. Copy it again, or pack again.")
         return shards
+
+    def require_undamaged(self, index: Index, digests: np.ndarray) -> None:
+        """Raise if a shard whose images were all read holds other bytes than were packed."""
+        starts = np.flatnonzero(np.diff(index.records["archive"])) + 1
+        for shard, own in zip(index.archives, np.split(digests, starts), strict=True):
+            if own.all() and self.checksums.get(Path(shard).name) not in (None, checksum_of(own)):
+                raise DataError(
+                    f"An image in {shard} has changed since it was packed. Copy it, or pack again."
+                )
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -78,6 +94,7 @@ def upgrade_manifest(stored: dict[str, Any], folder: Path) -> Manifest:
         short_side=stored["short_side"],
         shards=dict(stored["shards"]),
         contents=dict(stored.get("contents", {})),  # the first release wrote format 1 without it
+        checksums=dict(stored.get("checksums", {})),  # and both releases without this
     )
 
 
