@@ -226,7 +226,13 @@ def maps(run_dir: Path, overrides: list[str], out: Path | None, query: list[int]
 
 
 def pack(
-    source: Path, target: Path, short_side: int | None, shard_size: int, workers: int | None, max_pixels: int
+    source: Path,
+    target: Path,
+    short_side: int | None,
+    shard_size: int,
+    workers: int | None,
+    max_pixels: int,
+    label_column: str | None = None,
 ) -> None:
     from vitmask.data.packing import pack
     from vitmask.distributed.resources import cores_of_rank
@@ -234,4 +240,10 @@ def pack(
 
     with StopSignals():
         options = {"shard_size": shard_size, "workers": workers or cores_of_rank(1), "max_pixels": max_pixels}
-        pack(source.expanduser().absolute(), target.expanduser(), short_side=short_side, **options)
+        pack(
+            source.expanduser().absolute(),
+            target.expanduser(),
+            short_side=short_side,
+            label_column=label_column,
+            **options,
+        )
