@@ -136,6 +136,11 @@ LOST = {"lost": "query gradient", "lost_error": 0.25, "better": "masked_safe", "
         (BEYOND | {"is_rounding": True}, "precision", "as masked_safe does"),
         (BEYOND | {"is_rounding": True, "dtype": "float32"}, "precision", "TF32"),
         (BEYOND | {"is_rounding": True} | LOST, "precision", "query gradient is off by 25%"),
+        (
+            BEYOND | {"is_rounding": True, "rounded_by_autocast": "matmul at a.py, line 1"},
+            "precision",
+            "a.py",
+        ),
         (LOST, "precision", "Use masked_safe, which is off by 1%"),
         ({"judged_against": "itself"}, "variant", "train three"),
     ],

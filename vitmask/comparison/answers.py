@@ -2,9 +2,8 @@
 
 import re
 import textwrap
-from types import SimpleNamespace
 
-from vitmask.comparison.evidence import Discrepancy, Evidence
+from vitmask.comparison.evidence import Discrepancy
 from vitmask.comparison.findings import Finding
 from vitmask.comparison.runs import Run
 from vitmask.comparison.statistics import ERROR_RATE, MAX_SEEDS
@@ -144,10 +143,6 @@ def explain_method(comparison: Comparison) -> str:
     ) + later * (comparison.look > 1)
 
 
-def wording_of(evidence: Evidence) -> SimpleNamespace:
-    return SimpleNamespace(explanation=_finding(evidence.finding)[0])
-
-
 def _by_loss(verdict: Verdict) -> str:
     if not (verdict.loss_outcome and verdict.val_loss):
         return ""
@@ -264,6 +259,8 @@ def _lost_precision(found: Finding) -> Words:
             remedy = f"Use {better}, which is off by {_percent(figures['better_error'])} on the same inputs."
     elif found.deviation.dtype == "float32":
         error, remedy = _error(found), "It computes in TF32 or half precision: turn that off for float32."
+    elif found.reading and (operations := found.reading.figures.get("rounded_by_autocast")):
+        error, remedy = _error(found), f"Autocast rounds the float32 {operations}: turn it off there."
     else:
         example = ", as masked_safe does" * (found.place.judged_against == "softmax")
         error, remedy = _error(found), f"Compute its scores and softmax in float32{example}."

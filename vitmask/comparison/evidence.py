@@ -92,7 +92,7 @@ def judge_numerics(group: Group) -> dict[str, Evidence]:
     found = {arm: worst_finding(runs) for arm, runs in group.arms.items()}
     baseline = group.baseline or ""
     others = [arm for arm in found if arm != baseline and baseline in found]
-    meant = {arm for arm in others if _is_meant_to_differ(group, arm, found[arm], found[baseline])}
+    meant = {arm for arm in others if _is_meant_to_differ(group, arm, baseline, found)}
 
     # A call with a wrong scale is still a right softmax. Only the other arm shows it up.
     for arm in [arm for arm in others if arm not in meant and found[baseline].has_right_formula]:
@@ -129,12 +129,11 @@ def _needs_no_probe(run: Run) -> bool:
     return not run.failed and (run.is_evaluation or (run.has_nothing_to_probe and not run.is_watched))
 
 
-def _is_meant_to_differ(group: Group, arm: str, *findings: Finding) -> bool:
-    ours, theirs = (
-        (each.run.config["attention"], each.run.record["attention"]["fingerprint"]) for each in findings
-    )
-    has_variant = any(each.place.judged_against != "softmax" for each in findings)
-    return group.is_meant_to_differ(arm) or (has_variant and ours != theirs)
+def _is_meant_to_differ(group: Group, arm: str, baseline: str, found: dict[str, Finding]) -> bool:
+    """Whether a setting sets it apart, or else another backend, where one of the two is a variant."""
+    has_variant = any(found[each].place.judged_against != "softmax" for each in (arm, baseline))
+    is_other = group.identities[arm].backend != group.identities[baseline].backend
+    return group.is_meant_to_differ(arm) or (has_variant and is_other)
 
 
 def _pairs(runs: list[Run], baseline: list[Run]) -> list[Pair]:
