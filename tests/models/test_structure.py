@@ -12,10 +12,11 @@ from torch import nn
 from tests.commands import train
 from vitmask import swap_attention
 from vitmask.attention.variants import RelativeBias
-from vitmask.errors import ConfigError
+from vitmask.data.factory import open_sample
+from vitmask.errors import ConfigError, DataError
 from vitmask.models import hugging_face
 from vitmask.models.build import build_model, whole_patches_only
-from vitmask.models.loading import load_weights
+from vitmask.models.loading import load_weights, outputs_for_classes
 from vitmask.models.structure import Usage, layer_numbers, undecayed
 from vitmask.models.weights import Weights
 from vitmask.settings import ModelSettings, OptimSettings
@@ -169,6 +170,13 @@ def test_an_image_size_that_patches_do_not_cover_is_refused(tmp_path, capfd):
     )
     with whole_patches_only(padding):
         assert padding(torch.zeros(1, 3, 34, 34)).shape == (1, 2)
+
+
+def test_a_stock_trainer_scores_no_classes_on_a_head_that_does_not_know_them():
+    model, dataset = build_model(ModelSettings.parse({"depth": 1}), 1000), open_sample()
+    assert outputs_for_classes(model, dataset) == range(10)
+    with pytest.raises(DataError, match="cannot score them"):
+        outputs_for_classes(model, dataset, training=False)
 
 
 def test_a_model_that_returns_a_tuple_is_told_so():

@@ -1,13 +1,15 @@
 """Thawing, callbacks' rates and sums, and the averaged weights: on several ranks, and across a resume."""
 
+import json
 import math
 from unittest import mock
 
 import lightning
 import pytest
+import timm
 import torch
 
-from tests.commands import ROOT, checkpoint, interrupted, losses, resumed, rows, train
+from tests.commands import ROOT, checkpoint, interrupted, losses, own, record, resumed, rows, train
 from tests.training import tuning
 from tests.training.extensions import with_batch_norm
 from vitmask.cli.main import main
@@ -124,6 +126,29 @@ def test_the_average_of_a_stored_run_goes_on_uncorrected():
     average = WeightAverage(torch.nn.Linear(1, 1), 0.9)
     average.steps = math.inf
     assert 1 - average.get_decay() == 1 - 0.9
+
+
+def test_a_stored_run_keeps_the_groups_that_timm_formed_for_it(tmp_path):
+    """Format 1 has no names, and its layer decay did nothing for a model with no blocks."""
+    options = [*own("model", "with_batch_norm"), *THAW[1:], "optim.ema_decay=0.9"]
+    run = interrupted(tmp_path, 2, *options)
+    (stored := record(run))["config"]["optim"]["layer_decay"] = 0.5
+    (run / "run.json").write_text(json.dumps(stored))
+    old = checkpoint(run) | {"format": 1}
+    for key in ("groups", "switches", "logged", "ema_steps"):
+        del old[key]
+    optimizer = timm.optim.create_optimizer_v2(
+        model := with_batch_norm(10, 1), "adamw", 1e-3, 0.05, layer_decay=0.5
+    )
+    model(torch.randn(2, 3, 28, 28)).sum().backward()
+    optimizer.step()
+    torch.save(old | {"optimizer": optimizer.state_dict()}, run / "checkpoints" / "last.ckpt")
+    new = checkpoint(resumed(run))
+    assert new["groups"]["names"][0] == ["embed.weight", "qkv.weight", "out.weight"]
+    assert ({int(each["step"]) for each in new["optimizer"]["state"].values()}, new["ema_steps"]) == (
+        {5},
+        math.inf,
+    )
 
 
 def test_a_frozen_batch_norm_keeps_its_statistics():

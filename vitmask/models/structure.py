@@ -56,7 +56,7 @@ def undecayed(model: nn.Module, usage: Usage | None = None) -> set[str]:
     """
     layers = [module for module in model.modules() if isinstance(module, _LAYERS)]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    kernels = {kernel for layer in layers for kernel in layer.parameters()}
+    kernels: set[Tensor] = {kernel for layer in layers for kernel in layer.parameters()}
     if usage is None:
         kernels |= {parameter for parameter in model.parameters() if 1 not in parameter.shape} - set(tables)
     else:
@@ -69,7 +69,9 @@ def layer_numbers(model: nn.Module, usage: Usage | None = None) -> dict[str, int
 
     Without `usage`, the parameters count in the order of their definition. None if there are no blocks.
     """
-    block_of = {parameter: block for block in _blocks(model) for parameter in block.parameters()}
+    block_of: dict[Tensor, nn.Module] = {
+        each: block for block in _blocks(model) for each in block.parameters()
+    }
     reached: dict[nn.Module, int] = {}
     numbers = {}
     for parameter in model.parameters() if usage is None else usage.order:

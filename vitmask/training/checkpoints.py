@@ -166,7 +166,10 @@ class Start:
         freezes_alike = before["model"]["freeze"] == now["model"]["freeze"]
         if freezes_alike and (self.is_resume or before["callbacks"].keys() & now["callbacks"].keys()):
             module.resumed["switches"] = state["switches"]
-        if freezes_alike and (groups := _kept_groups(module, state, before["optim"], now["optim"], resized)):
+        # Checkpoints with no "groups" are from when layer decay did nothing for such a model.
+        is_mended = not (self.is_resume or state["groups"] or hasattr(module.model, "group_matcher"))
+        fits = freezes_alike and not (is_mended and now["optim"]["layer_decay"])
+        if fits and (groups := _kept_groups(module, state, before["optim"], now["optim"], resized)):
             module.resumed |= {"groups": groups, "optimizer": state["optimizer"]}
         else:
             ranks.warn("The optimiser differs from the one that was saved, so it starts with no momentum.")

@@ -65,7 +65,8 @@ class ParameterGroups:
 
     def load_state_dict(self, state: dict[str, Any], saved: dict[str, Any]) -> None:
         """Form the groups as they were, and load `saved`, the optimiser's state. New parameters join them."""
-        by_name, before, groups, parameters = self._by_name(), list(self.optimizer.param_groups), [], {}
+        by_name, before, groups = self._by_name(), list(self.optimizer.param_groups), []
+        parameters: dict[int, Tensor] = {}
         for names, group in zip(state["names"], saved["param_groups"], strict=True):
             kept = {
                 n: by_name[name] for n, name in zip(group["params"], names, strict=True) if name in by_name

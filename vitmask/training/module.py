@@ -105,7 +105,8 @@ class ViTClassifier(LightningModule):
     def configure_optimizers(self) -> Optimizer:
         # Lightning refuses to clip for a fused optimiser in mixed precision.
         may_fuse = not self.trainer.gradient_clip_val
-        build = partial(build_optimizer, self.model, self.optim, self.usage, may_fuse=may_fuse)
+        options = {"may_fuse": may_fuse, "resumes": bool(self.resumed.get("groups"))}
+        build = partial(build_optimizer, self.model, self.optim, self.usage, **options)
         self.groups = ParameterGroups(self.model, build, self.optim.lr)
         self._model_parameters = list(self.model.parameters())  # frozen ones too: a callback may thaw them
         self._trainable = [parameter.requires_grad for parameter in self._model_parameters]

@@ -63,13 +63,18 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 
 
 def build_optimizer(
-    model: nn.Module, settings: OptimSettings, usage: Usage | None = None, *, may_fuse: bool = True
+    model: nn.Module,
+    settings: OptimSettings,
+    usage: Usage | None = None,
+    *,
+    may_fuse: bool = True,
+    resumes: bool = False,
 ) -> Optimizer:
     """An optimiser that decays only kernels. Layers are those of `group_matcher`, or else the blocks."""
     spared = [name for name in undecayed(model, usage) if not is_in_backend(name)]  # a backend says itself
     needs_layers = settings.layer_decay is not None and not hasattr(model, "group_matcher")
     layers = layer_numbers(model, usage) if needs_layers else None
-    if needs_layers and layers is None:
+    if needs_layers and layers is None and not resumes:  # a checkpoint brings its groups
         raise ConfigError(
             f"optim.layer_decay finds no blocks in {type(model).__name__}. Keep them in an nn.ModuleList or "
             "nn.Sequential, define group_matcher() as timm's models do, or leave the key out."

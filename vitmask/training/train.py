@@ -136,9 +136,7 @@ def _build_loop(
 ) -> tuple[Trainer, RunCallback]:
     """The Trainer at the run's first step, and the callback that does the run's own work."""
     settings, module, data, folder = job.settings, setup.module, setup.data, recorder.files.path
-    build_optimizer(
-        module.model, settings.optim, module.usage
-    )  # for its refusals; Lightning asks for another
+    build_optimizer(module.model, settings.optim, module.usage, resumes=start.is_resume)  # for its refusals
     if dry.strays and not start.is_resume:
         raise ConfigError(
             f"The attention uses {dry.strays} parameter(s) that the model does not hold, so they would be "
