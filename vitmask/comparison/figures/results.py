@@ -138,7 +138,7 @@ def _flagged(verdict: Verdict) -> str:
 
 
 def _lines(comparison: Comparison, key: str) -> dict[str, list[Point]]:
-    lines = defaultdict(list)
+    lines: dict[str, list[Point]] = defaultdict(list)
     for label, points in comparison.series[key].items():
         lines[_line_label(comparison, label)] += points
     return lines
