@@ -1,20 +1,24 @@
-from collections import Counter
+"""The rule against SciPy, and seeded simulations of it. scripts/false_outcomes.py runs many more of those."""
 
 import numpy as np
 import pytest
+from false_outcomes import false_share, found_share, normal_noise, outcomes
 from scipy import stats
 
-from vitmask.comparison.statistics import ERROR_RATE, error_rate_at, interval, judge_outcome, pooled_spread
+from vitmask.comparison.statistics import ERROR_RATE, Criteria, judge_outcome, pooled_estimates
 
-MARGIN, TRIALS = 0.5, 2000
+MARGIN, STUDIES = 0.5, 600
 
 
-def test_the_interval_is_scipys():
+def estimate(differences):
+    return pooled_estimates({"arm": dict(enumerate(differences))})["arm"]
+
+
+def test_two_arms_get_scipys_paired_interval():
     differences = [0.3, -0.1, 0.8, 0.2]
-    for comparisons in (1, 4):
-        found = interval(differences, comparisons)
-        expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - ERROR_RATE / comparisons)
-        assert (found.low, found.high) == pytest.approx(expected)
+    found = estimate(differences).interval(0.01)
+    expected = stats.ttest_1samp(differences, 0).confidence_interval(0.99)
+    assert (found.low, found.high) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -29,58 +33,54 @@ def test_the_interval_is_scipys():
     ],
 )
 def test_verdicts(differences, verdict):
-    found = judge_outcome(differences, MARGIN)
+    found = judge_outcome(estimate(differences), Criteria(MARGIN, 1))
     assert found.verdict == verdict
     assert (
-        (found.seeds_needed or 0) > len(differences)
-        if verdict == "inconclusive"
-        else found.seeds_needed is None
+        (found.seeds_needed or 0) > len(differences) if verdict == "inconclusive" else not found.seeds_needed
     )
 
 
-def simulate(truth, seeds, backends, noise, images=1000):
-    """Each trial's verdicts. Backends share the baseline's noise, and accuracy moves in whole images."""
-    rng = np.random.default_rng(0)
-    top1 = rng.normal(0, noise, (TRIALS, 1 + backends, seeds)) + rng.normal(80, 1, (TRIALS, 1, seeds))
-    top1[:, 1:] += truth
-    top1 = np.round(top1 * images / 100) * 100 / images
-    one_image = 100 / images / 6**0.5
-    return [
-        {judge_outcome(d, MARGIN, backends, one_image).verdict for d in (t[1:] - t[0]).tolist()} for t in top1
-    ]
-
-
-@pytest.mark.parametrize(
-    ("seeds", "backends", "noise"),
-    [
-        (2, 1, 0.3),
-        (3, 2, 0.03),
-        pytest.param(3, 4, 0.3, marks=pytest.mark.slow),
-        pytest.param(8, 3, 0.3, marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize(("truth", "false"), [(0, {"better", "worse"}), (-MARGIN, {"better", "equivalent"})])
-def test_false_verdicts_stay_at_the_stated_rate(seeds, backends, noise, truth, false):
-    wrong = sum(bool(verdicts & false) for verdicts in simulate(truth, seeds, backends, noise))
-    assert stats.binomtest(wrong, TRIALS, ERROR_RATE, alternative="greater").pvalue > 0.01
-
-
-def test_more_seeds_settle_what_three_cannot():
-    needed = judge_outcome([-0.6, 0.0, 0.6], MARGIN).seeds_needed
-    settled = Counter(verdict for (verdict,) in simulate(0, 2 * needed, 1, noise=0.6 / 2**0.5))
-    assert settled["equivalent"] > 0.6 * TRIALS
-    assert (
-        Counter(verdict for (verdict,) in simulate(0, 3, 1, noise=0.6 / 2**0.5))["equivalent"] < 0.1 * TRIALS
-    )
-
-
-def test_the_pooled_spread_is_that_of_a_two_way_analysis_of_variance():
-    scores = np.random.default_rng(0).normal(size=(4, 3))
+def test_the_least_spread_is_that_of_a_two_way_analysis_of_variance():
+    scores = np.array([[1.0, 2.1, 3.0], [1.5, 2.5, 3.4], [0.0, 2.0, 2.5], [2.0, 2.4, 4.1]])
     residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
-    found = pooled_spread([dict(enumerate(row)) for row in scores])
-    assert found == pytest.approx(((2 * (residuals**2).sum() / 6) ** 0.5, 6))
-    assert pooled_spread([{0: 1.0, 1: 2.0, 2: 4.0}, {0: 1.5, 1: 2.0}, {0: 1.0}]).degrees == 1
+    found = pooled_estimates({str(arm): dict(enumerate(scores[arm] - scores[0])) for arm in (1, 2, 3)})["1"]
+    assert (found.deviation, found.degrees) == pytest.approx(((2 * (residuals**2).sum() / 6) ** 0.5, 6))
 
 
-def test_the_looks_share_the_error_rate():
-    assert 0.99 * ERROR_RATE < sum(map(error_rate_at, range(1, 1000))) <= ERROR_RATE
+def test_arms_may_lack_seeds():
+    found = pooled_estimates({"all": {0: 1.0, 1: 2.0, 2: 4.0}, "two": {0: 1.5, 1: 2.0}, "one": {5: 1.0}})
+    assert [(each.seeds, each.degrees) for each in found.values()] == [(3, 3), (2, 3), (1, 1)]
+
+
+def test_two_names_for_the_same_bits_do_not_shrink_the_spread():
+    top1 = np.array([[80, 81, 79], [80.3, 80.8, 79.0], [80, 81, 79], [80, 81, 79]])
+    assert outcomes(top1, MARGIN)[0] == "inconclusive"
+
+
+@pytest.mark.parametrize("changed", [1, 8])
+def test_three_seeds_find_four_deviations_among_nine_arms(changed):
+    found = found_share(normal_noise(STUDIES, 9, 3), 4, changed)
+    assert stats.binomtest(round(found * STUDIES), STUDIES, 0.8, alternative="less").pvalue > 0.01
+
+
+@pytest.mark.parametrize("arms", [2, 9])
+@pytest.mark.parametrize("noisy", [None, 0, 1])
+@pytest.mark.parametrize("margin", [0, pytest.param(100, marks=pytest.mark.slow)])
+def test_false_outcomes_are_rare_with_a_noisy_arm_and_more_seeds(arms, noisy, margin):
+    _, wrong = false_share(normal_noise(STUDIES, arms, 12, noisy), -margin, margin)
+    assert stats.binomtest(round(wrong * STUDIES), STUDIES, ERROR_RATE, alternative="greater").pvalue > 0.01
+
+
+def test_the_seeds_that_it_asks_for_settle_what_three_cannot():
+    needed = judge_outcome(estimate([-0.6, 0.0, 0.6]), Criteria(MARGIN, 1)).seeds_needed
+    few, enough = (
+        np.mean(
+            [outcomes(0.6 / 2**0.5 * top1, MARGIN) == ["equivalent"] for top1 in normal_noise(200, 2, seeds)]
+        )
+        for seeds in (3, 2 * needed)
+    )
+    assert few < 0.1 < 0.6 < enough
+
+
+def test_the_arms_and_looks_share_the_error_rate():
+    assert 0.99 * ERROR_RATE < 8 * sum(map(Criteria(MARGIN, 8).error_rate, range(1000))) <= ERROR_RATE

@@ -110,7 +110,8 @@ def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, fil
 
 @pytest.mark.parametrize("release", ["d6fe91a"])
 def test_differential_keeps_the_heads_that_it_had_and_is_not_todays(files, capfd):
-    old, brief = "differential+halve_heads=False", [ON_CPU, "trainer.limit_val_batches=2"]
+    old, its_images = "differential+halve_heads=False", "data.sample_val_images=1000"
+    brief = [ON_CPU, "trainer.limit_val_batches=2", its_images]
     shutil.copy((run := files / "differential") / "checkpoints" / "last.ckpt", "alone.ckpt")
     assert read_checkpoint(files / "alone.ckpt")["vitmask"]["progress"] == [4, 4]
     scoring = ["model.weights=alone.ckpt", "data.batch_size=12", "logger=none", *brief]
@@ -120,7 +121,7 @@ def test_differential_keeps_the_heads_that_it_had_and_is_not_todays(files, capfd
 
     assert main(command_of(run, ON_CPU)) == 1
     assert "attention.halve_heads was False" in capfd.readouterr().err
-    assert main(command_of(run, ON_CPU, "hydra.run.dir=new")) == 0
+    assert main(command_of(run, ON_CPU, its_images, "hydra.run.dir=new")) == 0
     assert backends(run, files / "new").keys() == {old, "differential"}
 
     (run / "run.json").write_text(json.dumps(record(run) | {"status": "interrupted"}))

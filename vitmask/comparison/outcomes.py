@@ -4,31 +4,23 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from vitmask.comparison.arms import Group, Pair
 from vitmask.comparison.runs import Run
 from vitmask.comparison.statistics import (
+    Criteria,
     Difference,
+    Estimate,
     Outcome,
-    Spread,
-    error_rate_at,
-    interval,
     judge_outcome,
-    pooled_spread,
+    pooled_estimates,
 )
 
 Obstacle = Literal["unfinished", "unpaired", "other images", "diverged", "nothing learned"]
 
 _CHANCE_DEVIATIONS = 3  # standard errors of counting right guesses, within which a score is still chance
-
-
-class Criteria(NamedTuple):
-    """What all the outcomes of one comparison share."""
-
-    margin: float  # the top-1 points that count as no difference
-    comparisons: int  # how many arms share the error rate
-    look: int
+_FAR = 5  # top-1 points from the baseline, beyond which an arm has no say in the others' spread
 
 
 def judge_outcomes(
@@ -38,30 +30,18 @@ def judge_outcomes(
 
     The arms in `alike` differ from the baseline by rounding alone.
     """
-    margin, comparisons, look = criteria
-    pool = [arm for arm in group.arms if arm == group.baseline or arm in alike]
-    spreads = {metric: _pooled(group, pool, metric) for metric in ("val/top1", "val/loss")}
-
-    def spread_for(backend: str, metric: str) -> tuple[float, Spread | None]:
-        pooled = spreads[metric]
-        return (0.0, pooled) if backend in pool else (pooled.deviation if pooled else 0.0, None)
-
+    obstacles = {arm: obstacle_to(group, arm) for arm in group.arms}
+    pairs = {arm: own for arm in group.arms if (own := group.pairs(arm)) and obstacles[arm] != "other images"}
+    images = min((own[0][0].final.get("val/count") or math.inf for own in pairs.values()), default=math.inf)
+    # Accuracy moves in whole images, so equal differences are luck and not proof of no spread.
+    top1 = _estimates(pairs, alike, "val/top1", least=100 / images / math.sqrt(6))
+    loss = _estimates(pairs, alike, "val/loss")
     outcomes = {}
-    for backend in group.arms:
-        if not (pairs := group.pairs(backend)) or (obstacle := obstacle_to(group, backend)) == "other images":
-            continue
-        least, pooled = spread_for(backend, "val/top1")
-        # Accuracy moves in whole images, so equal differences are luck and not proof of no spread.
-        least = max(least, 100 / (pairs[0][0].final.get("val/count") or math.inf) / math.sqrt(6))
-        top1 = judge_outcome(
-            _differences(pairs, "val/top1"), margin, comparisons, least, pooled=pooled, look=look
-        )
-        if obstacle:
-            top1 = replace(top1, verdict="inconclusive", seeds_needed=None)
-        least, pooled = spread_for(backend, "val/loss")
-        losses, rate = _differences(pairs, "val/loss"), error_rate_at(look)
-        loss = interval(losses, comparisons, least, pooled=pooled, error_rate=rate) if losses else None
-        outcomes[backend] = top1, loss
+    for arm in pairs:
+        outcome = judge_outcome(top1[arm], criteria)
+        if obstacles[arm]:
+            outcome = replace(outcome, verdict="inconclusive", seeds_needed=None)
+        outcomes[arm] = outcome, loss[arm].interval(criteria.error_rate()) if arm in loss else None
     return outcomes
 
 
@@ -75,12 +55,7 @@ def obstacle_to(group: Group, arm: str) -> Obstacle | None:
             return "other images"
     if any(run.diverged for run in group.arms[arm]):
         return "diverged"
-    return "nothing learned" if learned_nothing(pairs) else None
-
-
-def learned_nothing(pairs: list[Pair]) -> bool:
-    """Whether both an arm and the baseline score at chance level."""
-    return bool(pairs) and all(at_chance(list(runs)) for runs in zip(*pairs, strict=True))
+    return "nothing learned" if all(at_chance(list(runs)) for runs in zip(*pairs, strict=True)) else None
 
 
 def at_chance(runs: list[Run]) -> bool:
@@ -102,15 +77,21 @@ def at_chance(runs: list[Run]) -> bool:
     return len(scores) >= 2 * len(runs) > 2 and len(set(scores)) == 1 and score < 1
 
 
-def _pooled(group: Group, pool: list[str], metric: str) -> Spread | None:
-    # Two names for the very same bits are one backend, or their agreement would pass for a small spread.
-    distinct = {repr([run.final for run in group.finished(name).values()]): name for name in pool}
-    scores = [
-        {seed: run.final[metric] for seed, run in group.finished(name).items() if run.has(metric)}
-        for name in distinct.values()
-    ]
-    return pooled_spread(scores) if sum(map(bool, scores)) > 1 else None
+def _estimates(
+    pairs: dict[str, list[Pair]], alike: Container[str], metric: str, least: float = 0.0
+) -> dict[str, Estimate]:
+    """Each arm's estimate, from the narrowest pool that it belongs to.
+
+    Runs that only round differently stay far closer than others, and an arm that trains badly is erratic.
+    """
+    unlike = [arm for arm in pairs if arm not in alike]
+    near = [arm for arm in unlike if abs(fmean(_differences(pairs[arm], "val/top1").values())) < _FAR]
+    estimates: dict[str, Estimate] = {}
+    for pool in (unlike, near, [arm for arm in pairs if arm in alike]):
+        differences = {arm: own for arm in pool if (own := _differences(pairs[arm], metric))}
+        estimates |= pooled_estimates(differences, least)
+    return estimates
 
 
-def _differences(pairs: list[Pair], metric: str) -> list[float]:
-    return [a.final[metric] - b.final[metric] for a, b in pairs if a.has(metric) and b.has(metric)]
+def _differences(pairs: list[Pair], metric: str) -> dict[int, float]:
+    return {a.seed: a.final[metric] - b.final[metric] for a, b in pairs if a.has(metric) and b.has(metric)}

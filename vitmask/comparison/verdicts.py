@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from statistics import fmean, median, mode, stdev
-from typing import Literal, NamedTuple
+from statistics import fmean, mode
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from vitmask.comparison.arms import Change, Group, Pair, group_runs
 from vitmask.comparison.best_of import keep_best
 from vitmask.comparison.evidence import Evidence, judge_numerics
 from vitmask.comparison.looks import look_of
-from vitmask.comparison.outcomes import Criteria, Obstacle, at_chance, judge_outcomes, obstacle_to
+from vitmask.comparison.outcomes import Obstacle, at_chance, judge_outcomes, obstacle_to
 from vitmask.comparison.runs import Omission, Run, load_runs
-from vitmask.comparison.statistics import Difference, Outcome
+from vitmask.comparison.statistics import Criteria, Difference, Outcome
 from vitmask.errors import RunError
 from vitmask.settings.keys import DEFAULTS, differing_keys, flatten
 from vitmask.terminal import some_of
@@ -32,10 +32,6 @@ class Verdict:
     baseline: "Verdict | None"  # None for the baseline itself, and in a group that has none
     top1: Outcome | None = None  # None without a pair that was scored on the same images
     val_loss: Difference | None = None
-
-    @property
-    def backend(self) -> str:
-        return self.arm
 
     @property
     def name(self) -> str:
@@ -95,24 +91,11 @@ class Verdict:
         return bool(finished) and at_chance(finished)
 
     @property
-    def largest_class(self) -> float | None:
-        """The top-1 of always naming the largest class, if it is recorded."""
-        share = self.runs[0].record["data"]["largest_class"]
-        return share and 100 * share
-
-    @property
-    def loss_outcome(self) -> Literal["better", "worse"] | None:
-        """What the validation loss tells where top-1 cannot."""
-        loss = self.val_loss
-        if (
-            self.outcome != "inconclusive"
-            or self.obstacle
-            or not loss
-            or loss.low is None
-            or loss.high is None
-        ):
+    def loss_outcome(self) -> str | None:
+        """`better` or `worse`, where top-1 cannot tell and the validation loss can."""
+        if self.outcome != "inconclusive" or self.obstacle or self.val_loss is None:
             return None
-        return "better" if loss.high < 0 else "worse" if loss.low > 0 else None
+        return {"better": "worse", "worse": "better"}.get(self.val_loss.verdict(margin=0))  # lower is better
 
     @property
     def seeds_needed(self) -> int | None:
@@ -135,15 +118,6 @@ class Verdict:
 
     def mean(self, metric: str) -> float | None:
         return fmean(scores) if (scores := self.scores(metric)) else None
-
-    def deviation(self, metric: str) -> float | None:
-        return stdev(scores) if len(scores := self.scores(metric)) > 1 else None
-
-    def speed(self, metric: str) -> float | None:
-        """The median of a figure in speed.jsonl, or for memory the largest."""
-        logged = (row.get(f"speed/{metric}") for run in self.runs for row in run.speed)
-        values = [value for value in logged if value is not None]
-        return (max if metric == "peak_memory_mb" else median)(values) if values else None
 
     def probed(self, figure: str) -> float | None:
         """The largest value of a figure in probes.jsonl."""
@@ -236,23 +210,17 @@ def compare(
 
 def _judge(group: Group, criteria: Criteria) -> list[Verdict]:
     evidence = judge_numerics(group)
-    alike = [arm for arm in group.arms if _differs_by_rounding(group, arm, evidence)]
+    # With attention dropout, kernels drop different weights, which is more than rounding.
+    alike = [
+        arm
+        for arm, runs in group.arms.items()
+        if evidence[arm].answer == "luck" and not runs[0].attention_dropout
+    ]
     outcomes = judge_outcomes(group, alike, criteria)
     found: dict[str | None, Verdict] = {}
     for name in group.arms:  # the baseline comes first
         found[name] = Verdict(name, group, evidence[name], found.get(group.baseline), *outcomes.get(name, ()))
     return sorted(found.values(), key=lambda verdict: -(verdict.mean("val/top1") or -1))
-
-
-def _differs_by_rounding(group: Group, arm: str, evidence: dict[str, Evidence]) -> bool:
-    """Whether an arm is the baseline's computation, so that its runs stay close to their partners."""
-    if group.baseline is None or group.is_meant_to_differ(arm):
-        return False
-    run = group.arms[arm][0]
-    if run.is_control and group.arms[group.baseline][0].config["attention"]["name"] == "sdpa":
-        return True
-    # With attention dropout, kernels drop different weights, which is more than rounding.
-    return evidence[arm].is_softmax and evidence[group.baseline].is_softmax and not run.attention_dropout
 
 
 def _notes(runs: list[Run], groups: list[Group]) -> list[str]:
@@ -270,6 +238,8 @@ def _notes(runs: list[Run], groups: list[Group]) -> list[str]:
     if early := [run for run in finished if run.last_step < (run.record["steps"] or 0)]:
         where = some_of(f"{run.path.name} at step {run.last_step:,}" for run in early)
         notes.append(f"Some runs were stopped early, and count as they were then: {where}.")
+    if copies := max(run.record["data"].get("copies") or 0 for run in runs):
+        notes.append(f"Up to {copies:,} validation images were trained on too, which flatters the scores.")
     if cut := [run.path.name for run in runs if run.is_cut_short]:
         notes.append(f"metrics.jsonl is cut short in {some_of(cut)}. The final score there is from run.json.")
     if early := [run for run in finished if run.probes and run.probes[-1]["step"] < run.last_step]:
@@ -279,11 +249,7 @@ def _notes(runs: list[Run], groups: list[Group]) -> list[str]:
         sites = some_of(partly[0].record["attention"]["unreached"], limit=2)
         names = some_of(dict.fromkeys(run.title for run in partly))
         notes.append(f"In {names}, probes cannot reach {sites}, so a fault there is not ruled out.")
-    # The trainer has these in its config, where they make arms.
-    watched = [run.record for run in finished if run.is_watched]
-    if keys := [key for key in ("precision", "steps") if len({record[key] for record in watched}) > 1]:
-        notes.append(f"The watched runs also differ in {' and '.join(keys)}, which can move the result too.")
-    if any(record["compiled"] for record in watched):
+    if any(run.is_watched and run.record["compiled"] for run in finished):
         notes.append(
             "Some watched models were compiled. The probes ran their attention without the compiler."
         )
