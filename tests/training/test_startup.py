@@ -1,7 +1,11 @@
-"""What a run imports. It takes a process of its own, since the tests have imported everything."""
+"""What a run imports, and its allocator. Each takes a process of its own, in which nothing has run yet."""
 
+import os
+import platform
 import subprocess
 import sys
+
+import pytest
 
 from tests.commands import ROOT
 
@@ -29,3 +33,26 @@ assert torchmetrics.utilities.plot.plot_curve and "wandb" not in sys.modules
 def test_a_run_loads_no_library_that_it_does_not_call_and_a_callback_gets_all_of_torchmetrics():
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+ALLOCATIONS = """
+import resource
+from vitmask.distributed.allocator import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [b"x" * 2**22 for _ in range(20)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+faults()
+usual = faults()
+keep_freed_memory()
+faults()
+assert faults() < usual / 10, usual
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
+def test_memory_that_a_step_frees_is_not_faulted_in_again():
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    subprocess.run([sys.executable, "-c", ALLOCATIONS], cwd=ROOT, env=plain, check=True)
