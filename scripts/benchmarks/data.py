@@ -92,7 +92,7 @@ def index(rounds: int = 5) -> dict[str, float]:
 def _link_empty_imagenet(root: Path) -> None:
     for (split, count), label in itertools.product(_IMAGENET.items(), range(1000)):
         (folder := root / split / f"n{label:08}").mkdir(parents=True)
-        (first := folder / f"{folder.name}_{label}.JPEG").touch()
+        (first := folder / f"{folder.name}_{label}.JPEG").write_bytes(b"\xff\xd8")
         for number in range(label + 1000, count, 1000):
             (folder / f"{folder.name}_{number}.JPEG").hardlink_to(first)  # spares a million inodes
 

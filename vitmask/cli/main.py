@@ -121,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument(
         "--shard-size", type=_positive(int), default=1250, metavar="N", help="images (default: %(default)s)"
     )
+    pack.add_argument("--label-column", metavar="NAME", help="as data.label_column")
     pack.add_argument("--workers", type=_positive(int), metavar="N", help="default: one per core")
     pack.add_argument(
         "--max-pixels", type=_positive(int), default=DEFAULTS["data"]["max_pixels"], metavar="N"
