@@ -1,4 +1,4 @@
-"""Try vitmask on a GPU: checks, probes, speed, tile sizes and short training runs. `make gpu` runs this."""
+"""Try vitmask on a GPU: short training runs, probes, checks and speed. `make gpu` runs this."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # it runs from a checkout that is not installed
@@ -75,13 +76,20 @@ def main() -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/gpu.json"), help="default: %(default)s")
-    parser.add_argument("--minutes", type=float, default=9, help="the time for all steps; default: 9")
+    parser.add_argument("--all", action="store_true", help="also every variant, option, dtype and tile size")
+    parser.add_argument("--minutes", type=float, help="the time for all steps; default: 5, or 30 with --all")
     parser.add_argument("--jobs", type=int, help="untimed steps side by side; default: by cores and memory")
-    parser.add_argument("--only", nargs="+", default=[], metavar="TEXT", help="steps whose name holds one")
-    parser.add_argument("--backends", nargs="+", metavar="NAME", help="default: every backend and variant")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="TEXT", help="of all steps, those whose name holds one"
+    )
+    parser.add_argument(
+        "--backends", nargs="+", metavar="NAME", help="default: sdpa and masked_safe, or with --all every one"
+    )
     parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, at tiny sizes")
     options = parser.parse_args()
-    if not 0 < options.minutes < 10_000 or (options.jobs is not None and options.jobs < 1):
+    everything = options.all or bool(options.only)
+    minutes = (30 if everything else 5) if options.minutes is None else options.minutes
+    if not 0 < minutes < 10_000 or (options.jobs is not None and options.jobs < 1):
         parser.error("--minutes and --jobs must be positive, and --minutes under 10,000.")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -90,14 +98,14 @@ def main() -> int:
 
     import torch
     from gpu.model import BACKENDS
-    from gpu.plan import affordable_jobs, describe, phases
+    from gpu.plan import FIRST_BACKENDS, affordable_jobs, describe, phases
 
     if not options.cpu and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no CUDA device. To rehearse without one, pass --cpu.")
     if unknown := set(options.backends or ()) - BACKENDS.keys():
         parser.error(f"Unknown backends {sorted(unknown)}. Choose from {', '.join(BACKENDS)}.")
-    plan = phases(options.backends or list(BACKENDS), options.only)
-    if not any(phase.steps for phase in plan):
+    backends = options.backends or (list(BACKENDS) if everything else FIRST_BACKENDS)
+    if not (plan := phases(backends, options.only, everything=everything)):
         parser.error("--only matches no step. Try check, probes, speed, tiles, train or tests.")
     report = Report(options.out, describe())
     try:
@@ -109,11 +117,13 @@ def main() -> int:
     multiprocessing.set_forkserver_preload(["torch", *(["torch._dynamo"] if options.cpu else [])])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for phase in plan:
+        for phase, share in zip(plan, accumulate(phase.minutes for phase in plan), strict=True):
+            deadline = started + 60 * minutes * share / sum(phase.minutes for phase in plan)
+            reported = {step.name for step in phase.steps if step.is_reported}
             jobs = 1 if phase.is_timed else options.jobs or affordable_jobs()
-            for result in run_steps(phase.steps, jobs, started + phase.ends_at * 60 * options.minutes):
+            for result in run_steps(phase.steps, jobs, deadline):
                 print(f"{time.monotonic() - started:4.0f} s  {result.step}: {result.status}", file=sys.stderr)
-                if phase.is_reported:
+                if result.step in reported:
                     report.results.append(result)
                     report.save()
         report.seconds = round(time.monotonic() - started)

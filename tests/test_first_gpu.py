@@ -91,7 +91,7 @@ def test_each_kind_of_step_with_torch_alone(tmp_path):
         f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH}))"
     )
     expected = {
-        "check sdpa": "warn",
+        "check every option of sdpa": "warn",
         "probes masked_safe": "pass",
         "speed bf16 padded 17": "pass",
         "tiles forward 17": "skipped",
@@ -110,16 +110,66 @@ def test_each_kind_of_step_with_torch_alone(tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_flow(tmp_path):
-    code, table, statuses = rehearse(tmp_path, "--minutes", "30")
+    code, table, statuses = rehearse(tmp_path, "--all")
     assert code == 0, table
     for backend in {path.stem for path in (SCRIPTS.parent / "configs/attention").iterdir()} - {
         "control",
         "custom",
         "stock",
     }:
-        assert {statuses[f"{kind} {backend}"] for kind in ("check", "probes", "train")} <= {"pass", "warn"}
-    assert [status for name, status in statuses.items() if name.startswith("vitmask train")] == ["pass"] * 4
-    assert sum(name.startswith("speed") for name in statuses) == 9
+        kinds = "check", "check every option of", "probes", "train"
+        assert {statuses[f"{kind} {backend}"] for kind in kinds} <= {"pass", "warn"}
+    assert [status for name, status in statuses.items() if name.startswith("vitmask train")] == ["pass"] * 6
+    assert sum(name.startswith("speed") for name in statuses) == 10
+
+
+def test_the_real_command_comes_first_and_the_rest_waits_to_be_asked_for():
+    from gpu.plan import FIRST_BACKENDS, phases
+
+    def names(**options):
+        plan = phases(FIRST_BACKENDS, [], **options)
+        return [step.name for phase in plan for step in phase.steps if step.is_reported]
+
+    kinds = "vitmask train", "probes", "train", "check"
+    speeds = "bf16 plain", "bf16 padded", "bf16 bias", "of the host"
+    first = [f"{kind} {name}" for kind in kinds for name in ("sdpa", "masked_safe")]
+    assert names(everything=False) == [*first, *(f"speed {name}" for name in speeds)]
+    assert names(everything=True)[:12] == names(everything=False)
+
+
+# The first steps at a GPU's sizes. Triton is asked for each kernel, and the portable one computes.
+COUNTING = """
+import torch
+from benchmarks import host, measuring
+measuring.ON_GPU, torch.cuda.get_device_capability = True, lambda: (9, 0)
+from gpu import checks, model, speed
+from vitmask.attention.backends.masked_safe import dispatch, portable
+from vitmask.attention.backends.masked_safe.triton import launch
+
+def both(name):
+    return lambda *given: getattr(launch, name)(*given) and getattr(portable, name)(*given)
+
+class Kernel:
+    name, refusal, forward, backward = "triton", launch.refusal, both("forward"), both("backward")
+
+compiled, self_test = set(), dispatch.self_test
+checks.ON_GPU, checks._STEPS, model.BATCH, speed._BATCHES = False, 1, 2, dict.fromkeys(speed._BATCHES, 2)
+with host.idle_gpu(lambda kernel, key, *_: compiled.add((kernel.__name__, key)) or host.IdleKernel()):
+    dispatch.self_test = self_test
+    dispatch._fast_kernels = lambda _, dtype: ([] if dtype == torch.float64 else [Kernel], None)
+    for step in (checks.train, checks.probes, checks.check):
+        list(step("masked_safe"))
+        print(len(compiled))
+    for mask in speed.TARGETS:
+        list(speed.against_fused("bf16", mask, timed=False))
+    print(len(compiled))
+"""
+
+
+@pytest.mark.slow
+def test_the_first_steps_compile_few_kernels():
+    done = python("-c", COUNTING, path=[SCRIPTS, SCRIPTS.parent])
+    assert list(map(int, done.stdout.split())) == [3, 9, 9, 35], done.stderr
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from benchmarks.attention import arguments, forward_and_backward, kernel_of
-from benchmarks.measuring import ON_GPU, describe_machine, in_turns
+from benchmarks.measuring import ON_GPU, Timing, describe_machine, in_turns
 from vitmask.attention import masked_safe
 from vitmask.attention.backends.masked_safe import dispatch
 from vitmask.attention.backends.masked_safe.triton import launch
@@ -70,18 +70,26 @@ def idle_gpu(kernel: type[IdleKernel] = IdleKernel) -> Iterator[None]:
         yield
 
 
+def times_on_the_host(option: str, rounds: int, tokens: int = 1) -> tuple[Timing, Timing]:
+    """`masked_safe`'s time and SDPA's, forward and backward, for one image in bf16."""
+    call = arguments(1, tokens, torch.bfloat16, option)
+    backends = {"ours": masked_safe, "sdpa": F.scaled_dot_product_attention}
+    works = {name: forward_and_backward(backend, call) for name, backend in backends.items()}
+    with nullcontext() if ON_GPU else idle_gpu():
+        if (kernel := kernel_of(call)) != "triton":
+            raise RuntimeError(f"The {kernel} kernel runs here, and not Triton's.")
+        ours, sdpa = in_turns(works, rounds, time.perf_counter if ON_GPU else time.process_time).values()
+    return ours, sdpa
+
+
 def host(rounds: int = 41) -> dict[str, float]:
     print(f"{describe_machine()}\nForward and backward at one token in bf16; medians of {rounds} rounds\n")
     ratios = {}
-    with nullcontext() if ON_GPU else idle_gpu():
-        for option in ("plain", "padded"):
-            call = arguments(1, 1, torch.bfloat16, option)
-            backends = {"ours": masked_safe, "sdpa": F.scaled_dot_product_attention}
-            works = {name: forward_and_backward(backend, call) for name, backend in backends.items()}
-            ours, sdpa = in_turns(works, rounds, time.perf_counter if ON_GPU else time.process_time).values()
-            ratios[option] = ours.speed_over(sdpa)
-            print(
-                f"{option:7} {kernel_of(call)} {ours.median * 1e6:.0f} µs, SDPA {sdpa.median * 1e6:.0f} µs: "
-                f"{1 / ratios[option]:.2f} times as long"
-            )
+    for option in ("plain", "padded"):
+        ours, sdpa = times_on_the_host(option, rounds)
+        ratios[option] = ours.speed_over(sdpa)
+        print(
+            f"{option:7} masked_safe {ours.median * 1e6:.0f} µs, SDPA {sdpa.median * 1e6:.0f} µs: "
+            f"{1 / ratios[option]:.2f} times as long"
+        )
     return ratios

@@ -1,4 +1,4 @@
-"""The steps of `make gpu` in three phases, and the machine that they run on."""
+"""The steps of `make gpu` in their order, and the machine that they run on."""
 
 import importlib.metadata
 import importlib.util
@@ -9,15 +9,27 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from benchmarks.measuring import CHECKOUT, CORES, DTYPES, ON_GPU, describe_machine
+from benchmarks.measuring import CHECKOUT, CORES, ON_GPU, describe_machine
 
 from gpu import checks, speed
+from gpu.model import half_precision
 from gpu.steps import Step
 
+FIRST_BACKENDS = ["sdpa", "masked_safe"]
 _COMPILES_MUCH = 6  # the weight of such a step
-_PARTS = 8  # in which the kernels of `check` are compiled
-_WAYS = {"": (False, 1), " compiled": (True, 1), " on 2 ranks": (False, 2), " compiled on 2 ranks": (True, 2)}
-_TRAINER = ("hydra", "lightning", "timm", "pydantic", "rich", "wandb")
+_PARTS = 8  # in which the kernels of the check of every option are compiled
+_WAYS = {" compiled": (True, 1), " on 2 ranks": (False, 2), " compiled on 2 ranks": (True, 2)}
+_TRAINER = (
+    "hydra",
+    "lightning",
+    "timm",
+    "torchvision",
+    "pydantic",
+    "rich",
+    "psutil",
+    "filelock",
+    "simplejpeg",
+)
 _MAX_JOBS, _BYTES_PER_JOB = 12, 4 * 2**30
 
 
@@ -25,65 +37,109 @@ class Phase(NamedTuple):
     """Steps that share a stretch of the time."""
 
     steps: list[Step]
-    ends_at: float  # as a share of the whole time; what it leaves goes to the next
+    minutes: int  # its share of the time; what it leaves goes to the next
     is_timed: bool = False  # its steps have the machine to themselves
-    is_reported: bool = True
 
 
-def phases(backends: list[str], only: list[str]) -> list[Phase]:
-    """Compile side by side, since that takes longest; time the kernels; and run the rest side by side."""
+def phases(backends: list[str], only: list[str], *, everything: bool) -> list[Phase]:
+    """The most telling steps, and then with `everything` the rest, of which `only` may choose some.
+
+    Each half compiles side by side, since that takes longest, and then times what it has compiled.
+    """
 
     def chosen(steps: list[Step]) -> list[Step]:
         return [step for step in steps if not only or any(text in step.name for text in only)]
 
-    timed = chosen(_timed_steps())
-    untimed = sorted(chosen(_untimed_steps(backends)), key=lambda step: -step.weight)
-    warm_ups = [Step(f"compile for {step.name}", partial(step.work, timed=False)) for step in timed]  # type: ignore[call-arg]
-    if any(step.name == "check masked_safe" for step in untimed):
+    leading = [backend for backend in backends if backend in FIRST_BACKENDS or not everything]
+    first, first_timed = chosen(_first_steps(leading)), chosen(_first_timed_steps())
+    rest = chosen(_first_steps([name for name in backends if name not in leading]) + _later_steps(backends))
+    rest, timed = (rest, chosen(_later_timed_steps())) if everything else ([], [])
+    warm_ups = _warm_ups(timed)
+    if any(step.name == "check every option of masked_safe" for step in rest):
+        work = partial(checks.compile_for_check, parts=_PARTS)
+        parts = range(_PARTS if ON_GPU else 1)
         warm_ups += [
-            Step(f"compile for check, part {part + 1}", partial(checks.compile_for_check, part, _PARTS), 2)
-            for part in range(_PARTS)
+            Step(f"compile for check, part {n + 1}", partial(work, n), 2, is_reported=False) for n in parts
         ]
-    timing_ends_at = 0.5 if untimed else 1.0
-    return [
-        Phase(warm_ups if ON_GPU else warm_ups[:1] + warm_ups[-1:], timing_ends_at / 2, is_reported=False),
-        Phase(timed, timing_ends_at, is_timed=True),
-        Phase(untimed, 1.0),
+    plan = [
+        Phase(first + _warm_ups(first_timed), 4),
+        Phase(first_timed, 1, is_timed=True),
+        Phase(warm_ups, 7),
+        Phase(timed, 3, is_timed=True),
+        Phase(sorted(rest, key=lambda step: -step.weight), 15),
+    ]
+    return [phase for phase in plan if phase.steps]
+
+
+def _first_steps(backends: list[str]) -> list[Step]:
+    """The real command, and then what needs torch alone, at the command's shapes and so with its kernels."""
+    real = [
+        Step(
+            f"vitmask train {name}", partial(checks.vitmask_train, name), _COMPILES_MUCH, _lacking(*_TRAINER)
+        )
+        for name in backends
+        if name in FIRST_BACKENDS
+    ]
+    kinds = {"probes": checks.probes, "train": checks.train, "check": checks.check}
+    return real + [
+        Step(f"{kind} {name}", partial(work, name), 2) for kind, work in kinds.items() for name in backends
     ]
 
 
-def _timed_steps() -> list[Step]:
+def _first_timed_steps() -> list[Step]:
+    skip = _lacking("triton") if half_precision() == "bf16" else "The Triton kernel needs sm_80 or newer."
+    host = Step("speed of the host", speed.on_the_host, skip=skip)
+    return [*_speed_steps("bf16"), host]
+
+
+def _speed_steps(dtype: str) -> list[Step]:
     return [
-        *(
-            Step(f"speed {dtype} {mask}", partial(speed.against_fused, dtype, mask))
-            for dtype in sorted(DTYPES, key=lambda name: name == "float32")
-            for mask in speed.TARGETS
-        ),
-        *(
-            Step(f"tiles {kernel} {tokens}", partial(speed.tile_sizes, kernel, tokens))
-            for kernel in ("forward", "query_gradient", "key_gradient")
-            for tokens in speed.TILED_TOKENS
-        ),
+        Step(f"speed {dtype} {mask}", partial(speed.against_fused, dtype, mask)) for mask in speed.TARGETS
     ]
 
 
-def _untimed_steps(backends: list[str]) -> list[Step]:
-    steps = []
-    for backend in backends:
-        weight = 1 if backend in ("sdpa", "reference", "reference_upcast") else _COMPILES_MUCH
-        steps.append(Step(f"check {backend}", partial(checks.check, backend), weight))
-        steps.append(Step(f"probes {backend}", partial(checks.probes, backend), min(weight, 2)))
-        for way, (compiled, ranks) in _WAYS.items():
-            if not way or backend == "masked_safe" or (backend, ranks) == ("sdpa", 1):
-                work = partial(checks.train, backend, compiled, ranks)
-                weight = _COMPILES_MUCH if compiled else 2
-                steps.append(Step(f"train {backend}{way}", work, weight, _lacking(ranks=ranks)))
+def _later_timed_steps() -> list[Step]:
+    tiles = [
+        Step(f"tiles {kernel} {tokens}", partial(speed.tile_sizes, kernel, tokens))
+        for kernel in ("forward", "query_gradient", "key_gradient")
+        for tokens in speed.TILED_TOKENS
+    ]
+    return [*_speed_steps("fp16"), *_speed_steps("float32"), *tiles]
+
+
+def _warm_ups(timed: list[Step]) -> list[Step]:
+    """Steps that only fill Triton's cache. One is enough for a rehearsal."""
+    return [
+        Step(f"compile for {step.name}", partial(step.work, timed=False), 2, step.skip, is_reported=False)  # type: ignore[call-arg]
+        for step in (timed if ON_GPU else timed[:1])
+    ]
+
+
+def _later_steps(backends: list[str]) -> list[Step]:
+    steps = [
+        Step(
+            "vitmask train -m",
+            checks.vitmask_sweep,
+            _COMPILES_MUCH,
+            _lacking(*_TRAINER, "scipy", "matplotlib"),
+        )
+    ]
+    for name in backends:
+        weight = 1 if name in ("sdpa", "reference", "reference_upcast") else _COMPILES_MUCH
+        steps.append(Step(f"check every option of {name}", partial(checks.check_every_option, name), weight))
     for way, (compiled, ranks) in _WAYS.items():
-        work = partial(checks.vitmask_train, compiled, ranks)
-        steps.append(Step(f"vitmask train{way}", work, _COMPILES_MUCH, _lacking(*_TRAINER, ranks=ranks)))
+        for name in backends:
+            if name == "masked_safe" or (name, ranks) == ("sdpa", 1):
+                work, weight = partial(checks.train, name, compiled, ranks), _COMPILES_MUCH if compiled else 2
+                steps.append(Step(f"train {name}{way}", work, weight, _lacking(ranks=ranks)))
+        command, skip = (
+            partial(checks.vitmask_train, "masked_safe", compiled, ranks),
+            _lacking(*_TRAINER, ranks=ranks),
+        )
+        steps.append(Step(f"vitmask train{way}", command, _COMPILES_MUCH, skip))
     for path in sorted(CHECKOUT.glob("tests/*/test_*.py")):
         if "pytest.mark.gpu" in path.read_text():
-            skip = _lacking("pytest", *(() if path.parent.name == "attention" else _TRAINER))
+            skip = _lacking("pytest", *(() if path.parent.name == "attention" else (*_TRAINER, "wandb")))
             name = f"tests {path.parent.name}/{path.name}"
             steps.append(Step(name, partial(checks.gpu_tests, path), _COMPILES_MUCH, skip))
     return steps

@@ -16,6 +16,7 @@ from vitmask.attention.backends.masked_safe.kernel import KernelCall
 from vitmask.attention.backends.masked_safe.triton.tiling import Tiles, overrides, tiles_for
 
 TARGETS = {"plain": 0.9, "padded": 1.3, "bias": 1.3}  # times the fastest fused kernel
+_HOST_TARGET = 1.3  # times SDPA's time
 TILED_TOKENS = (197, 1024) if ON_GPU else (17,)
 _BATCHES = {tokens: BATCH_BY_TOKENS[tokens] for tokens in (197, 576, 1024)} if ON_GPU else {17: 2}
 _CANDIDATES = [
@@ -57,6 +58,16 @@ def against_fused(dtype: str, mask: str, timed: bool = True) -> Iterator[Row]:
             {"shape": tensors[0].shape, "kernel": kernel, "speed": speed, "ms": ms, "refusals": refusals},
             name=f"speed {dtype} {mask} {tokens}",
         )
+
+
+def on_the_host(timed: bool = True) -> Iterator[Row]:
+    """What a call costs the host beside SDPA's, at a length that takes the kernels of 197 tokens."""
+    from benchmarks.host import times_on_the_host  # which needs Triton
+
+    ours, theirs = times_on_the_host("plain", _ROUNDS if timed else 1, tokens=17 if ON_GPU else 1)
+    ratio = 1 / ours.speed_over(theirs)
+    detail = f"{ratio:.2f} times SDPA's: {ours.median * 1e6:.0f} and {theirs.median * 1e6:.0f} µs"
+    yield Row("warn" if ON_GPU and ratio > _HOST_TARGET else "pass", detail, {"ratio": ratio})
 
 
 def tile_sizes(kernel: str, tokens: int, timed: bool = True) -> Iterator[Row]:

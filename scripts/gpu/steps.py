@@ -39,6 +39,7 @@ class Step:
     work: Callable[[], Iterable[Row]]
     weight: int = 1  # its share of the time
     skip: str | None = None  # why it cannot run here
+    is_reported: bool = True
 
 
 @dataclass(frozen=True)
