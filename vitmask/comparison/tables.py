@@ -19,7 +19,7 @@ from vitmask.terminal import console, printable, say
 
 TONES = dict.fromkeys(("luck", "rounding", "equivalent", "better"), "green")
 TONES |= dict.fromkeys(("bug", "different", "non-finite", "worse"), "red") | {"precision": "yellow"}
-MINUS = "\N{MINUS SIGN}"
+_MINUS = "\N{MINUS SIGN}"
 _WIDTH = 80
 _INDENT = " " * 12
 _SPEED_DOUBTS = {
@@ -38,8 +38,8 @@ _LATEX = {
     "[": "{[}",  # after the \\ that ends a row, these two would be read as its options
     "*": "{*}",
     "±": r"$\pm$",
-    MINUS: "$-$",
-    "†": r"\dag{}",
+    _MINUS: "$-$",
+    "†": r"$\dagger$",
 } | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
@@ -70,8 +70,7 @@ def results_of(comparison: Comparison, cost: Costs) -> Results:
         "Seeds": [str(len(verdict.scores("val/top1"))) for verdict in verdicts if is_trained],
         "Top-1, %": [_with_deviation(_score(verdict, "top1"), ".2f") for verdict in verdicts],
         "Difference": [
-            with_interval(verdict.top1.difference, 2, MINUS) if verdict.top1 and is_trained else ""
-            for verdict in verdicts
+            typeset(verdict.top1.difference) if verdict.top1 and is_trained else "" for verdict in verdicts
         ],
         "Top-5, %": [
             _with_deviation(_score(verdict, "top5"), ".2f") for verdict in verdicts if not is_trained
@@ -95,8 +94,8 @@ def row_of(verdict: Verdict) -> dict[str, str]:
         "numerics": verdict.evidence.verdict,
         "outcome": verdict.outcome,
         "top-1": "" if top1 is None else f"{top1:.2f}",
-        "difference": with_interval(verdict.top1.difference if verdict.top1 else None, digits=2),
-        "in val loss": with_interval(verdict.val_loss, digits=3),
+        "difference": _with_interval(verdict.top1.difference if verdict.top1 else None, digits=2),
+        "in val loss": _with_interval(verdict.val_loss, digits=3),
         "seeds": str(len(verdict.seeds)),
     }
 
@@ -145,18 +144,28 @@ def as_latex(results: Results) -> str:
         " & ".join(cell.translate(escapes) for cell in cells) + r" \\"
         for cells in (results.columns, *results.rows)
     )
-    footnote = rf"\multicolumn{{{count}}}{{l}}{{\footnotesize {results.footnote.translate(escapes)}}} \\"
+    footnote = rf"\multicolumn{{{count}}}{{l}}{{{results.footnote.translate(escapes)}}} \\"
     alignment = "l" * results.words + "r" * (count - results.words)
-    opening = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
-    closing = [r"\bottomrule", *[footnote] * bool(results.footnote), r"\end{tabular}", ""]
+    opening = [
+        r"% Needs \usepackage{booktabs}.",
+        r"\begingroup\footnotesize\setlength{\tabcolsep}{3pt}%",  # so that it fits a page
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+    ]
+    closing = [r"\bottomrule", *[footnote] * bool(results.footnote), r"\end{tabular}\endgroup", ""]
     return "\n".join([*opening, headings, r"\midrule", *rows, *closing])
 
 
-def with_interval(difference: Difference | None, digits: int, minus: str = "-") -> str:
+def typeset(difference: Difference) -> str:
+    """A difference in top-1 with its interval, as a paper prints it."""
+    return _with_interval(difference, 2).replace("-", _MINUS).replace("±", "± ")
+
+
+def _with_interval(difference: Difference | None, digits: int) -> str:
     if difference is None:
         return ""
     half = "" if difference.high is None else f" ±{difference.high - difference.mean:.{digits}f}"
-    return f"{difference.mean:+z.{digits}f}{half}".replace("-", minus)
+    return f"{difference.mean:+z.{digits}f}{half}"
 
 
 def _print_verdicts(comparison: Comparison) -> None:

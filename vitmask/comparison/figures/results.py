@@ -12,7 +12,7 @@ from vitmask.comparison.answers import answer_of
 from vitmask.comparison.costs import Costs, Spread
 from vitmask.comparison.figures import style
 from vitmask.comparison.figures.style import Look, Palette, Plot
-from vitmask.comparison.tables import MINUS, with_interval
+from vitmask.comparison.tables import typeset
 from vitmask.comparison.verdicts import Comparison, Point, Verdict
 
 _TOP1 = "Top-1 accuracy (%)"
@@ -53,7 +53,7 @@ def _differences(comparison: Comparison) -> Plot | None:
     axes.set_yticks(range(len(judged)), labels)
     axes.locator_params(axis="x", nbins=4)
     beside = axes.secondary_yaxis("right")
-    beside.set_yticks(range(len(judged)), [with_interval(gap, 2, MINUS) for _, gap in judged])
+    beside.set_yticks(range(len(judged)), [typeset(gap) for _, gap in judged])
     for side in (axes, beside):
         side.tick_params(axis="y", length=0)
         side.spines[["left", "right"]].set_visible(False)
