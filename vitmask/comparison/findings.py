@@ -96,7 +96,8 @@ class Finding(NamedTuple):
     @property
     def place(self) -> Place:
         if self.kind == "diverged":
-            return Place(*(self.run.record["non_finite"][key] for key in ("layer", "step")), self.run.seed)
+            nan = self.run.record["non_finite"]
+            return Place(nan["layer"], nan["step"], self.run.seed)
         if (reading := self.reading) is None:
             return Place()
         used = self.deviation.budget_used if self.deviation else None
