@@ -138,7 +138,7 @@ def test_a_stored_run_keeps_the_groups_that_timm_formed_for_it(tmp_path):
     for key in ("groups", "switches", "logged", "ema_steps"):
         del old[key]
     optimizer = timm.optim.create_optimizer_v2(
-        model := with_batch_norm(10, 1), "adamw", 1e-3, 0.05, layer_decay=0.5
+        model := with_batch_norm(10, 1), "adamw", 1e-3, 0.05, layer_decay=0.5, fused=True
     )
     model(torch.randn(2, 3, 28, 28)).sum().backward()
     optimizer.step()
