@@ -11,6 +11,7 @@ import numpy as np
 from vitmask.comparison.arms import Change, Group, Pair, group_runs
 from vitmask.comparison.best_of import keep_best
 from vitmask.comparison.evidence import Evidence, judge_numerics
+from vitmask.comparison.labels import as_override
 from vitmask.comparison.looks import look_of
 from vitmask.comparison.outcomes import Obstacle, at_chance, judge_outcomes, obstacle_to
 from vitmask.comparison.runs import Omission, Run, load_runs
@@ -42,7 +43,7 @@ class Verdict:
     def tuned(self) -> str:
         """`at KEY=VALUE` for the value that `--best-of` chose, or else nothing."""
         tuning = self.runs[0].tuning
-        return f"at {tuning.key}={tuning.value}" if tuning and tuning.value is not None else ""
+        return f"at {as_override(*tuning)}" if tuning and tuning.value is not None else ""
 
     @property
     def label(self) -> str:
