@@ -25,6 +25,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(resources, "_cgroup_values", lambda *files: [])
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=32e9, available=32e9))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     return monkeypatch
 

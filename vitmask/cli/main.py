@@ -86,7 +86,11 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = command(tools.compare, "give a verdict and a report from runs or sweeps")
     compare.add_argument("dirs", type=_path, nargs="+", metavar="DIR")
-    compare.add_argument("--baseline", metavar="NAME", help="the backend to compare with (default: sdpa)")
+    compare.add_argument(
+        "--baseline",
+        metavar="LABEL",
+        help="the arm to compare with (default: sdpa, or the first swept value)",
+    )
     compare.add_argument(
         "--out", type=_path, metavar="DIR", help="default: DIR if it is one sweep, else comparison/"
     )
@@ -96,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
         help="top-1 points that count as no difference (default: the sweep's, or 0.5)",
     )
     compare.add_argument(
-        "--best-of", metavar="KEY", help="judge each backend at its best value of this key, such as optim.lr"
+        "--best-of", metavar="KEY", help="judge each arm at its best value of this key, such as optim.lr"
     )
     compare.add_argument("--wandb", action="store_true", help="also log it to the runs' W&B project")
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vitmask.distributed.resources import Slot, cores_of_rank, find_slots, memory_limit
 from vitmask.errors import ConfigError, RunError
+from vitmask.models import hugging_face
 from vitmask.models.build import example_model
 from vitmask.settings import Settings
 from vitmask.sweeps.jobs import Job
@@ -47,13 +48,16 @@ def safe_slots(jobs: list[Job]) -> list[Slot]:
 
 def job_bytes(settings: Settings) -> float:
     """The most memory that a job needs, by what a pass keeps for the backward one. Infinite if unknown."""
-    kept: list[Tensor] = []
+    kept, threads = list[Tensor](), torch.get_num_threads()
+    torch.set_num_threads(1)  # once OpenMP has started a thread, the jobs that are forked from here hang
     try:
         with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
             model, run_two_images = example_model(settings, torch.device("meta"), instantiate=None)
             run_two_images()
     except Exception:  # a model that needs values to run, or a mistake, which its job reports
         return math.inf
+    finally:
+        torch.set_num_threads(threads)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     storages = {tensor.untyped_storage() for tensor in kept}
     storages -= {parameter.untyped_storage() for parameter in model.parameters()}
@@ -65,7 +69,8 @@ def _can_share(settings: Settings) -> bool:
     """Not on a GPU, which may be someone else's, nor against the clock, nor with what cannot be sized."""
     trainer, model = settings.trainer, settings.model
     on_cpu = trainer.accelerator == "cpu" or (trainer.accelerator == "auto" and not torch.cuda.device_count())
-    is_foreign = model.target or model.weights or settings.data.target or ":" in model.name
+    is_fetched = model.weights or ":" in model.name or model.name.startswith(hugging_face.PREFIX)
+    is_foreign = is_fetched or model.target or settings.data.target
     return on_cpu and trainer.devices in (None, 1) and not (trainer.max_time or is_foreign)
 
 
