@@ -36,7 +36,7 @@ def figures_of(folder):
 def test_speeds_are_taken_under_the_load_that_all_arms_had(make, tmp_path):
     timed(make("sdpa", 0), (300, 0.5), (300, 0.52))
     timed(make("sdpa", 1), (320, 0.48))
-    timed(make("reference", 0), (250, 0.5), (480, 1), (490, 1))  # the job beside it ended
+    timed(make("reference", 0), (248, 0.5), (252, 0.5), (490, 1))  # the job beside it ended
     timed(make("reference", 1), (500, 1))
     found = compared(tmp_path)
     speeds = {

@@ -13,7 +13,7 @@ from vitmask.comparison.verdicts import Comparison, Verdict
 SpeedDoubt = Literal["devices", "load", "spread", "unrecorded"]
 
 _SAME_LOAD = 0.1  # how far a row's share of the machine may be from the common one, relatively
-_FEWEST_ROWS = 0.2  # of a run's, for it to count as measured under a load
+_FEWEST_ROWS = 0.5  # of a run's, for it to count as measured under a load
 _WIDEST_SPREAD = 1.25  # from an arm's slowest run to its fastest, which did the same work
 
 

@@ -34,7 +34,10 @@ def _differences(comparison: Comparison) -> Plot | None:
     judged = [(verdict, verdict.top1.difference) for verdict in comparison.verdicts if verdict.top1]
     if not judged or comparison.is_of_evaluations:
         return None
-    labels = [style.wrapped(_flagged(verdict), 44) for verdict, _ in judged]
+    labels = [
+        style.wrapped(_flagged(f"{verdict.label} {verdict.group.title}".strip(), [verdict]), 44)
+        for verdict, _ in judged
+    ]
     longest = max(len(line) for label in labels for line in label.splitlines())
     height = 0.55 + len(labels) * (0.06 + style.LINE * max(label.count("\n") + 1 for label in labels))
     found = {verdict.outcome for verdict, _ in judged}
@@ -67,12 +70,12 @@ def _differences(comparison: Comparison) -> Plot | None:
 def _sweep(comparison: Comparison, palette: Palette) -> Plot | None:
     if not (series := {key: _lines(comparison, key) for key in comparison.series}):
         return None
-    looks = {
-        label: palette.look(label, [point.verdict for point in line])
-        for lines in series.values()
-        for label, line in lines.items()
+    arms = {
+        label: [point.verdict for point in line] for lines in series.values() for label, line in lines.items()
     }
-    figure, row = style.panels(len(series), looks, sharey=True)
+    looks = {label: palette.look(label, own) for label, own in arms.items()}
+    legend = {_flagged(label, own): looks[label] for label, own in arms.items()}
+    figure, row = style.panels(len(series), legend, sharey=True)
     for axes, (key, lines) in zip(row, series.items(), strict=True):
         values = sorted({point.value for line in lines.values() for point in line})
         for label, line in lines.items():
@@ -106,12 +109,13 @@ def _cost(comparison: Comparison, cost: Costs, palette: Palette) -> Plot | None:
     lines: dict[str, dict[str, list[Verdict]]] = defaultdict(lambda: defaultdict(list))
     for verdict in sorted(scored, key=lambda verdict: (costs.flops(verdict) or 0, not verdict.is_baseline)):
         lines[_line_label(comparison, verdict.label)][verdict.group.title].append(verdict)
-    looks = {}
+    looks, legend = {}, {}
     for label, by_group in lines.items():
         own = [verdict for point in by_group.values() for verdict in point]
         is_joined = len({costs.flops(verdict) for verdict in own}) > 1  # as in a sweep of widths
         looks[label] = palette.look(label, own) | ({} if is_joined else {"linestyle": ""})
-    figure, row = style.panels(len(measures), looks, sharey=True)
+        legend[_flagged(label, own)] = looks[label]
+    figure, row = style.panels(len(measures), legend, sharey=True)
     for axes, (title, measure) in zip(row, measures.items(), strict=True):
         for label, by_group in lines.items():
             points = by_group.values()
@@ -131,10 +135,10 @@ def _cost(comparison: Comparison, cost: Costs, palette: Palette) -> Plot | None:
     return Plot("speed", "Accuracy against cost", caption, figure)
 
 
-def _flagged(verdict: Verdict) -> str:
-    """Its label and group, and its answer if that is a fault, so that no figure shows a bug as a gain."""
-    fault = f"({answer})" if (answer := answer_of(verdict)) in style.FAULTS else ""
-    return " ".join(filter(None, [verdict.label, verdict.group.title, fault]))
+def _flagged(label: str, verdicts: list[Verdict]) -> str:
+    """The label, and any answer that is a fault, so that no figure shows a bug as a gain."""
+    faults = sorted(style.FAULTS.keys() & map(answer_of, verdicts))
+    return f"{label} ({', '.join(faults)})" if faults else label
 
 
 def _lines(comparison: Comparison, key: str) -> dict[str, list[Point]]:

@@ -123,7 +123,7 @@ def _errors(verdicts: list[Verdict]) -> Plot:
     bar = figure.colorbar(
         ScalarMappable(within, _WITHIN_BUDGET),
         ax=row,
-        label="Error / rounding budget",
+        label="Error / budget",
         fraction=0.03,
         aspect=12 * rows,
         pad=0.02,
@@ -146,6 +146,7 @@ def _over_steps(
     figure, row = style.panels(len(metrics), {verdict.label: looks[verdict.label] for verdict in verdicts})
     for axes, (title, series_of) in zip(row, metrics.items(), strict=True):
         axes.set(xlabel="Step", ylabel=title)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         for place, verdict in enumerate(verdicts):
             series = list(map(series_of, [run for run in verdict.runs if run.finished] or verdict.runs))
             if not len(steps := np.unique(np.concatenate([own_steps for own_steps, _ in series]))):
