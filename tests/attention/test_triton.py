@@ -191,7 +191,7 @@ def test_a_remembered_launch_is_the_one_that_triton_would_make():
 def test_starter_gives_the_driver_what_triton_does():
     with idle_gpu(), mock.patch.object(IdleKernel, "run") as run:
         IdleKernel()[2, 3, 4]("first", "second")
-        starter(IdleKernel(), (2, 3, 4))("first", "second")
+        starter(IdleKernel(), (2, 3, 4), "second")("first")
     theirs, ours = (call.args for call in run.call_args_list)
     assert ours == (*theirs[:6], None, None, None, *theirs[9:])
 
@@ -206,4 +206,4 @@ def test_a_call_like_an_earlier_one_runs_few_functions():
                 masked_safe(*leaves).backward(leaves[0])
             finally:
                 sys.setprofile(None)
-    assert 0 < len([code for code in calls if str(ROOT / "vitmask") in code.co_filename]) <= 26
+    assert 0 < len([code for code in calls if str(ROOT / "vitmask") in code.co_filename]) <= 24

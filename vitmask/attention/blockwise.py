@@ -1,5 +1,7 @@
 """`blockwise`: attention that is written with a score matrix, in memory that grows only with the length."""
 
+from __future__ import annotations  # torch 2.9's compiler cannot evaluate an inner function's
+
 import math
 from collections.abc import Callable
 

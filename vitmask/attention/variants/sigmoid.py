@@ -4,6 +4,8 @@ Source: Ramapuram et al., Theory, Analysis, and Best Practices for Sigmoid Self-
 https://arxiv.org/abs/2409.04431
 """
 
+from __future__ import annotations  # torch 2.9's compiler cannot evaluate an inner function's
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

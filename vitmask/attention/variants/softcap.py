@@ -6,6 +6,8 @@ A backend that it wraps gets what the cap takes off each score, as a bias as lar
 it last, as in `rope+softcap`, which also caps the scores that `rope` makes.
 """
 
+from __future__ import annotations  # torch 2.9's compiler cannot evaluate an inner function's
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 

@@ -6,10 +6,12 @@ from typing import Any
 from triton.runtime import driver
 
 
-def starter(compiled: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
-    """`compiled[grid]` for the current device, without the profiler's costly hooks."""
+def starter(compiled: Any, grid: tuple[int, int, int], *last: Any) -> Callable[..., None]:
+    """`compiled[grid]` on the current device, with its `last` arguments, and no costly profiler hooks."""
     run, function, metadata, (x, y, z) = compiled.run, compiled.function, compiled.packed_metadata, grid
     stream_of, device = driver.active.get_current_stream, driver.active.get_current_device()
-    return lambda *arguments: run(
-        x, y, z, stream_of(device), function, metadata, None, None, None, *arguments
-    )
+
+    def start(*first: Any) -> None:
+        run(x, y, z, stream_of(device), function, metadata, None, None, None, *first, *last)
+
+    return start

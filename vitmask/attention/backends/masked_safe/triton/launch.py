@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -171,7 +172,9 @@ class Launcher:
             heads, queries, keys, *_scales(call.scale, call.query.dtype),
             *map(tl.constexpr, (width, value_width, call.is_causal)),
         )  # fmt: skip
-        self.output, self.rows = result_layout(call.query, value_width), (batch, heads, queries)
+        self.output = result_layout(call.query, value_width)
+        self.deltas = (batch, heads, queries), (heads * queries, queries, 1)
+        self.stats = (batch, heads, queries, 2), (2 * heads * queries, 2 * queries, 2, 1)
         self.gradients = [result_layout(tensor) for tensor in call[:3]]
         tiles = {kernel: tiles_for(kernel, call.query.dtype, max(width, value_width)) for kernel in KERNELS}
 
@@ -196,9 +199,9 @@ class Launcher:
     def forward(self, call: KernelCall, tensors: Tensors, _: None) -> tuple[Tensor, Tensor]:
         shape, strides = self.output
         output = call.query.new_empty_strided(shape, strides)
-        stats = output.new_empty(*self.rows, 2, dtype=torch.float32)
+        stats = output.new_empty_strided(*self.stats, dtype=torch.float32)
         attention = self._attention(call, tensors, self.attend, self.attend)
-        self.attend(attention, _matrices((output, *strides)), stats)
+        self.attend.start(attention, _matrices((output, *strides)), stats)
         return output, stats
 
     def backward(self, call: KernelCall, tensors: Tensors, stats: Tensor) -> Gradients:
@@ -206,13 +209,20 @@ class Launcher:
         grad_query = upstream.new_empty_strided(*of_query)
         grad_key, grad_value = upstream.new_empty_strided(*of_key), upstream.new_empty_strided(*of_value)
         attention = self._attention(call, tensors, self.to_queries, self.to_keys)
-        shared = attention, _matrices((upstream, *self.strides[3])), stats, stats.new_empty(*self.rows)
-        self.to_queries(*shared, _matrices((output, *self.strides[4])), _matrices((grad_query, *of_query[1])))
-        self.to_keys(*shared, _matrices((grad_key, *of_key[1])), _matrices((grad_value, *of_value[1])))
+        shared = (
+            attention,
+            _matrices((upstream, *self.strides[3])),
+            stats,
+            stats.new_empty_strided(*self.deltas),
+        )
+        self.to_queries.start(
+            *shared, _matrices((output, *self.strides[4])), _matrices((grad_query, *of_query[1]))
+        )
+        self.to_keys.start(*shared, _matrices((grad_key, *of_key[1])), _matrices((grad_value, *of_value[1])))
         if call.mask is None or not call.mask_needs_grad:
             return grad_query, grad_key, grad_value, None
         sums = stats.new_empty(parts := self.to_bias.grid[1], *call.mask.shape)
-        self.to_bias(*shared, sums, *self.bias_tiles)
+        self.to_bias.start(*shared, sums, *self.bias_tiles)
         return grad_query, grad_key, grad_value, sums.sum(0) if parts > 1 else sums[0]
 
     def _attention(
@@ -233,25 +243,22 @@ class Launcher:
         queries, keys = self.sizes[1:3]
         segments = _segment(keys, over_keys.tiles.step), _segment(queries, over_queries.tiles.step)
         surveyed = _mask(mask, max(queries, keys), *segments)
-        self.survey(_attention((*inputs, surveyed, drop, mask.shape[1], *self.sizes[1:])))
+        self.survey.start(_attention((*inputs, surveyed, drop, mask.shape[1], *self.sizes[1:])))
         return _attention((*inputs, surveyed, drop, *self.sizes))
 
 
 class Launch:
-    """One kernel on one grid. Triton finds its code at the first call, and is not asked again."""
+    """One kernel on one grid. Triton finds its code at the first `start`, and is not asked again."""
 
     def __init__(self, kernel: Any, grid: tuple[int, int, int], tiles: Tiles) -> None:
         self.kernel, self.grid, self.tiles = kernel, grid, tiles
-        self.start: Any = None
+        self.start: Callable[..., None] = self._find_and_start
 
-    def __call__(self, *arguments: Any) -> None:
+    def _find_and_start(self, *arguments: Any) -> None:
         own, step, warps, stages, registers = self.tiles
-        if self.start is not None:
-            self.start(*arguments, own, step)
-            return
         options = {"num_warps": warps, "num_stages": stages} | ({} if is_hip() else {"maxnreg": registers})
         if (compiled := self.kernel[self.grid](*arguments, own, step, **options)) is not None:
-            self.start = starter(compiled, self.grid)  # the interpreter compiles nothing
+            self.start = starter(compiled, self.grid, own, step)  # the interpreter compiles nothing
 
 
 def _mask(mask: Tensor, length: int, key_segment: int, query_segment: int) -> Mask:
