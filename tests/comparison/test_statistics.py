@@ -44,12 +44,14 @@ def test_the_least_spread_is_that_of_a_two_way_analysis_of_variance():
     scores = np.array([[1.0, 2.1, 3.0], [1.5, 2.5, 3.4], [0.0, 2.0, 2.5], [2.0, 2.4, 4.1]])
     residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
     found = pooled_estimates({str(arm): dict(enumerate(scores[arm] - scores[0])) for arm in (1, 2, 3)})["1"]
-    assert (found.deviation, found.degrees) == pytest.approx(((2 * (residuals**2).sum() / 6) ** 0.5, 6))
+    assert (found.deviation, found.degrees) == pytest.approx(
+        ((2 * (residuals**2).sum() / 6) ** 0.5, 6 * 8 / 9)
+    )
 
 
 def test_arms_may_lack_seeds():
     found = pooled_estimates({"all": {0: 1.0, 1: 2.0, 2: 4.0}, "two": {0: 1.5, 1: 2.0}, "one": {5: 1.0}})
-    assert [(each.seeds, each.degrees) for each in found.values()] == [(3, 3), (2, 3), (1, 1)]
+    assert [(each.seeds, each.degrees) for each in found.values()] == [(3, 2.25), (2, 2.25), (1, 1)]
 
 
 def test_two_names_for_the_same_bits_do_not_shrink_the_spread():

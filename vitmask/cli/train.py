@@ -219,7 +219,8 @@ def _sweep_evaluations(app: HydraApp, task: Task) -> None:
 
 
 def _job_number() -> int:
-    return HydraConfig.get().job.get("num", 0) + 1
+    hydra = HydraConfig.get()
+    return hydra.job.num + 1 if hydra.mode == RunMode.MULTIRUN else 1
 
 
 def _job_arguments(line: CommandLine) -> list[str]:

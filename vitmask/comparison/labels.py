@@ -133,7 +133,9 @@ def _settings(runs: list[Run], backends: dict[Run, str]) -> dict[Run, Settings]:
 
 def _as_typed(runs: list[Run], settings: dict[Run, Settings]) -> dict[Run, Settings]:
     """The settings, in which a config group's choice stands for the keys that vary just as it does."""
-    commands = {run: [] if run.is_watched else run.record["command"] for run in settings}
+    commands: dict[Run, list[str]] = {
+        run: [] if run.is_watched else run.record["command"] for run in settings
+    }
     overrides = {run: {key_of(part): part.partition("=")[2] for part in commands[run]} for run in settings}
     typed_keys = {key for own in overrides.values() for key in own}
 

@@ -54,7 +54,7 @@ class Estimate:
     mean: float
     seeds: int
     deviation: float  # of one pair's difference
-    degrees: int  # of freedom of that deviation
+    degrees: float  # of freedom of that deviation
     shared: float = 0.0  # the median arm's difference, which may be just the baseline's luck
 
     def half_width(self, error_rate: float) -> float:
@@ -95,6 +95,7 @@ def pooled_estimates(arms: Mapping[str, Differences], least: float = 0.0) -> dic
     rows = {arm: tuple(sorted(own.items())) if any(own.values()) else baseline for arm, own in arms.items()}
     distinct = [row for row in dict.fromkeys([baseline, *rows.values()]) if len(row) > 1]
     variances, pooled, degrees = _residual_variances([dict(row) for row in distinct], seeds)
+    degrees *= 1 - 1 / max(len(distinct) - 1, 1) ** 2  # in a small pool, a noisier arm does not stand out
     variance_of = dict(zip(distinct, variances, strict=True))
     shared = float(np.median([fmean(dict(row).values()) for row in distinct])) if len(distinct) > 2 else 0.0
 
@@ -120,7 +121,7 @@ def judge_outcome(estimate: Estimate, criteria: Criteria) -> Outcome:
 
     def settles(total: int) -> bool:
         looks_later = math.ceil(math.log2(total / seeds)) - (seeds == 1)  # each look doubles the seeds
-        then = replace(estimate, seeds=total, degrees=estimate.degrees * (total - 1) // max(seeds - 1, 1))
+        then = replace(estimate, seeds=total, degrees=estimate.degrees * (total - 1) / max(seeds - 1, 1))
         return then.half_width(criteria.error_rate(looks_later)) < room
 
     return Outcome(
@@ -128,7 +129,7 @@ def judge_outcome(estimate: Estimate, criteria: Criteria) -> Outcome:
     )
 
 
-def _residual_variances(arms: list[Differences], seeds: list[int]) -> tuple[list[float], float, int]:
+def _residual_variances(arms: list[Differences], seeds: list[int]) -> tuple[list[float], float, float]:
     """A run's variance in each arm and in all, less what arm and seed explain, and the degrees of freedom."""
     if len(arms) < 2:
         return [0.0] * len(arms), 0.0, 0
