@@ -63,7 +63,7 @@ def startup(rounds: int = 5, peer: Path = CHECKOUT) -> dict[str, float]:
 
 def step(rounds: int = 1, peer: Path = CHECKOUT, attention: str = "sdpa") -> dict[str, float]:
     """Whole steps of `vitmask train` on a CPU, with loading and logging."""
-    rate, ratios = product_rate(torch.float32), {}
+    rate, ratios = product_rate(torch.float32), dict[str, float]()
     print(
         f"{describe_machine('cpu')}\n{attention}; one large matrix product reaches {rate / 1e9:.0f} GFLOP/s\n"
     )

@@ -13,6 +13,7 @@ from dataclasses import replace
 import psutil
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from vitmask.distributed.resources import Slot, cores_of_rank, find_slots, memory_limit
 from vitmask.errors import ConfigError, RunError
@@ -51,8 +52,8 @@ def job_bytes(settings: Settings) -> float:
     kept, threads = list[Tensor](), torch.get_num_threads()
     torch.set_num_threads(1)  # once OpenMP has started a thread, the jobs that are forked from here hang
     try:
-        with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-            model, run_two_images = example_model(settings, torch.device("meta"), instantiate=None)
+        with torch.device("meta"), saved_tensors_hooks(kept.append, lambda packed: packed):
+            model, run_two_images = example_model(settings, torch.device("meta"), _refuse_code)
             run_two_images()
     except Exception:  # a model that needs values to run, or a mistake, which its job reports
         return math.inf
@@ -72,6 +73,10 @@ def _can_share(settings: Settings) -> bool:
     is_fetched = model.weights or ":" in model.name or model.name.startswith(hugging_face.PREFIX)
     is_foreign = is_fetched or model.target or settings.data.target
     return on_cpu and trainer.devices in (None, 1) and not (trainer.max_time or is_foreign)
+
+
+def _refuse_code(*target: object, **arguments: object) -> None:
+    raise ConfigError("The user's own code runs only in its job.")
 
 
 def _threads_so_far(job: Job) -> int:
