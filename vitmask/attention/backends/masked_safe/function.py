@@ -45,9 +45,8 @@ def masked_safe(
     signature = _signature(query, key, value, attn_mask, dropout_p, is_causal, scale)
     if signature is not None and (known := known_calls.get(signature)) is not None:
         kernel, options = known
-        checked = make_call(
-            (query, key, value, attn_mask, dropout_seeds(query) if dropout_p else None, *options)
-        )
+        seeds = dropout_seeds(query) if dropout_p else None
+        checked = make_call((query, key, value, attn_mask, seeds, *options))
         return attend_eagerly(query, key, value, attn_mask, checked, kernel)
 
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa).as_sdpa_sees_it()
@@ -65,8 +64,8 @@ def masked_safe(
         from vitmask.attention.backends.masked_safe.compiled import attend_in_transform
 
         output = attend_in_transform(*checked)
-    elif (kernel := _direct_kernel(checked, _signature(*checked[:4], *call[4:7]))) is not None:
-        output = attend_eagerly(*checked[:4], checked, kernel)
+    elif (direct := _direct_kernel(checked, _signature(*checked[:4], *call[4:7]))) is not None:
+        output = attend_eagerly(*checked[:4], checked, direct)
     else:
         output = attend(checked)
     return output if len(batch) == 2 else output.reshape(*batch, *output.shape[-2:])

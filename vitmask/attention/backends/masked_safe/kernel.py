@@ -37,7 +37,7 @@ class KernelCall(NamedTuple):
 
 def maker(named_tuple: type[Value]) -> Callable[[tuple[Any, ...]], Value]:
     """`named_tuple._make`, in a third of the time. On a GPU, a small ViT waits for every line of Python."""
-    return functools.partial(tuple.__new__, named_tuple)  # type: ignore[return-value]
+    return functools.partial(tuple.__new__, named_tuple)  # type: ignore[type-var]
 
 
 make_call = maker(KernelCall)

@@ -41,9 +41,8 @@ _BIAS_PROGRAMS = 1024  # enough to fill any GPU several times
 
 _constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 _sized_kernels = Memo["SizedKernel"]()
-Tensors = tuple[
-    Tensor, ...
-]  # query, key and value; in the backward pass also the upstream gradient and output
+# Query, key and value, and in the backward pass also the upstream gradient and the output.
+Tensors = tuple[Tensor, ...]
 
 
 class Matrices(NamedTuple):
@@ -168,7 +167,7 @@ class Launcher:
     def __init__(self, call: KernelCall, tensors: Tensors) -> None:
         (batch, heads, queries, width), (_, _, keys, value_width) = call.query.shape, call.value.shape
         self.strides = [tensor.stride() for tensor in tensors]
-        self.sizes = (
+        self.sizes: tuple[Any, ...] = (
             heads, queries, keys, *_scales(call.scale, call.query.dtype),
             *map(tl.constexpr, (width, value_width, call.is_causal)),
         )  # fmt: skip
