@@ -141,7 +141,7 @@ def test_native_images_keep_their_shape(size):
 def test_the_sample_is_balanced_and_native_batches_have_real_padding():
     sample = open_sample(outlined=True)
     assert np.bincount(sample.train.labels).tolist() == [600] * 10
-    assert np.bincount(sample.val.labels).tolist() == [100] * 10
+    assert np.bincount(sample.val.labels).tolist() == [1000] * 10
     batch = Batches(
         sample.val, Transform(PREPROCESSING, AugmentSettings.parse({}), Patching(4, 49)), range(10)
     ).for_evaluation(range(1000))

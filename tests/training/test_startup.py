@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT
+from tests.commands import ROOT, train_command
 
 PROGRAM = """
 import sys
-from vitmask.training.startup import import_task
+from vitmask.cli.main import main
 
-import_task("train")
+assert main(sys.argv[1:]) == 0
 loaded = {"matplotlib", "scipy", "transformers", "wandb"} & sys.modules.keys()
 assert not loaded, loaded
 
@@ -30,8 +30,9 @@ assert torchmetrics.utilities.plot.plot_curve and "wandb" not in sys.modules
 """
 
 
-def test_a_run_loads_no_library_that_it_does_not_call_and_a_callback_gets_all_of_torchmetrics():
-    result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
+def test_a_run_loads_no_library_that_it_does_not_call_and_a_callback_gets_all_of_torchmetrics(tmp_path):
+    command = [sys.executable, "-c", PROGRAM, *train_command(tmp_path, "trainer.max_steps=1")]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
