@@ -131,8 +131,8 @@ def read_table(path: Path, images: Images, split: str | None = None) -> Table | 
         elif name and any(cells):  # a column with no header is pandas's index
             named[name if name not in named else f"{name} {number + 1}"] = cells
     splits = [split] * len(files)
-    for name, cells in list(named.items()):
-        if all(map(split_called, set(cells))) and not is_label_header(name):
+    for name, column in list(named.items()):
+        if all(map(split_called, set(column))) and not is_label_header(name):
             splits = list(map(split_called, named.pop(name)))
     return Table(path, files, splits, named)
 
