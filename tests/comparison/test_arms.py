@@ -106,6 +106,12 @@ def test_a_number_alone_makes_arms_as_does_one_that_the_baseline_lacks(make, tmp
     assert verdicts(tmp_path)["gated optim.lr=0.3"].baseline.name == "sdpa optim.lr=0.2"
 
 
+def test_changes_made_one_at_a_time_share_the_plainest_baseline(make, tmp_path):
+    make(keys={"model.mlp_ratio": 2}, job=1), make(job=1), make(keys={"optim.lr": 0.1}), make("gated")
+    (group,) = compare([tmp_path]).groups
+    assert (len(group.arms), group.baseline) == (4, "sdpa optim.lr=0.002")
+
+
 def test_a_key_that_goes_with_the_seed_keeps_the_pairs(make, tmp_path):
     for name, seed in itertools.product(("sdpa", "gated"), SEEDS):
         make(name, {"model.weights": f"/runs/seed{seed}"}, seeds=[seed])

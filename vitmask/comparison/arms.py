@@ -103,7 +103,7 @@ def _asked_for(identities: dict[Run, Identity], asked: str) -> set[Run]:
 
 
 def _shared_keys(identities: dict[Run, Identity], baseline: Identity) -> list[str]:
-    """The keys at each of whose values there is a baseline, and something else to compare with it.
+    """The keys that the baseline has at every value, and some other arm at several.
 
     They are numbers, or else go with the seed, so that no pair could have two values of them.
     """
@@ -119,9 +119,14 @@ def _shared_keys(identities: dict[Run, Identity], baseline: Identity) -> list[st
         if all(is_number(value := identities[run].typed[key]) or value is None for run in started)
         or all(len(values(key, runs)) == 1 for runs in by_seed)
     ]
-    alike = [run for run in started if identities[run].label(keys) == baseline.label(keys)]
-    keys = [key for key in keys if values(key, alike) == values(key, started)]
-    return keys if len({identity.label(keys) for identity in identities.values()}) > 1 else []
+    lines = runs_by(identities, lambda run: identities[run].label(keys))
+    own = lines.pop(baseline.label(keys))
+    return [
+        key
+        for key in keys
+        if values(key, own) >= values(key, started)
+        and any(len(values(key, runs)) > 1 for runs in lines.values())
+    ]
 
 
 def _split(identities: dict[Run, Identity], keys: list[str]) -> list[tuple[list[Any], list[Run]]]:
