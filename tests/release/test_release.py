@@ -99,6 +99,7 @@ def test_a_stopped_run_goes_on_and_ends_in_todays_format(release, name, how, fil
     if (release, name) == ("d6fe91a", "stopped"):
         assert [row["counted"] for row in rows(run, "counted")] == list(range(1, 61))
         # Its gate took no weight decay then, so it takes none now, nor in a run that goes on from here.
+        assert record(run)["backend_version"] == "0.2"
         onward = ["trainer.max_steps=61", "trainer.limit_val_batches=1", "callbacks=none", ON_CPU]
         assert main(["train", f"from_run={name}", *onward, "hydra.run.dir=next"]) == 0
         old, new = (checkpoint(folder)["optimizer"] for folder in (FIXTURES / release / name, files / "next"))

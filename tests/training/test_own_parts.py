@@ -94,7 +94,7 @@ def test_datasets_that_cannot_serve_are_refused(pair, remedy):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_stock_trainer_gives_the_curve_of_the_command_line(tmp_path):
-    run = train(tmp_path / "run", "optim.warmup_steps=2", "trainer.limit_val_batches=1.0", "augment=standard")
+    run = train(tmp_path / "run", "optim.warmup_steps=2", "data.sample_val_images=60", "augment=standard")
     torch.manual_seed(derive_seed(0, "weights"))
     module = ViTClassifier(
         build_model(ModelSettings.parse({"depth": 2}), 10),
@@ -103,7 +103,9 @@ def test_a_stock_trainer_gives_the_curve_of_the_command_line(tmp_path):
         warmup_steps=2,
         clip_norm=1,
     )
-    data = ImageDataModule(batch_size=12, augment=record(run)["config"]["augment"], seed=0)
+    data = ImageDataModule(
+        batch_size=12, augment=record(run)["config"]["augment"], seed=0, sample_val_images=60
+    )
     logger = CSVLogger(tmp_path)
     trainer = lightning.Trainer(
         max_steps=4, val_check_interval=4, log_every_n_steps=1, logger=logger, **QUIET
