@@ -142,11 +142,8 @@ def test_the_sample_is_balanced_and_native_batches_have_real_padding():
     sample = open_sample(outlined=True)
     assert np.bincount(sample.train.labels).tolist() == [600] * 10
     assert np.bincount(sample.val.labels).tolist() == [1000] * 10
-<<<<<<< Updated upstream
-=======
     assert all(sample.val.pixels(index).size for index in range(10_000))
     assert open_sample(1000).val.fingerprint() == "22489d4842e74e85"  # as stored runs have it
->>>>>>> Stashed changes
     batch = Batches(
         sample.val, Transform(PREPROCESSING, AugmentSettings.parse({}), Patching(4, 49)), range(10)
     ).for_evaluation(range(1000))
