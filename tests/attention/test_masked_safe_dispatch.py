@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.attention.harness import assert_all_close, exact, kernel_of, qkv, run
 from vitmask import Context, Site, check_attention, swap_attention
 from vitmask.attention import masked_safe, sdpa, variants
-from vitmask.attention.backends.masked_safe import dispatch
+from vitmask.attention.backends.masked_safe import dispatch, function
 from vitmask.attention.backends.masked_safe.cpu import launch
 from vitmask.attention.backends.masked_safe.cpu.launch import CpuKernel
 from vitmask.errors import AttentionError
@@ -170,5 +170,14 @@ def test_the_masks_of_timms_models_take_triton_on_a_gpu(name, monkeypatch):
         return fake.requires_grad_(item.requires_grad)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    with FakeTensorMode():
-        assert {masked_safe(*map(on_a_gpu, call)).grad_fn.kernel for call in calls} == {"triton"}
+    chosen = set()
+
+    def choose(call):
+        chosen.add((dispatch.choose(call, run_self_test=False)[0].name, call.mask_needs_grad))
+        return call.query
+
+    monkeypatch.setattr(function, "attend", choose)
+    with FakeTensorMode(), torch.no_grad():  # torch 2.9's autograd aborts on a GPU that is not there
+        for call in calls:
+            masked_safe(*map(on_a_gpu, call))
+    assert chosen == {("triton", kind == "learned")}
