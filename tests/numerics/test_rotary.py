@@ -1,4 +1,4 @@
-"""A RoPE of one's own in half precision: a right one passes, and rounded angles are named."""
+"""A RoPE of one's own: a right one passes, and rounded angles are named."""
 
 import pytest
 import torch
@@ -43,6 +43,34 @@ def test_a_right_one_is_within_its_budget_at_large_scores(attend):
     call = Call(4 * query, 4 * key, value).to(torch.bfloat16)
     runner = Runner(Adapter(rope(torch.outer, attend)), torch.device("cpu"), autocast=True)
     assert judge(runner, call).verdict == Verdict.WITHIN_BUDGET
+
+
+def test_float32_angles_of_a_long_sequence_are_within_the_budget_and_coarser_ones_are_not():
+    call = Call(*torch.randn(3, 1, 1, 1025, 16))
+
+    def in_16_bits(places, rates):
+        angles = torch.outer(places, rates)
+        return (
+            angles if angles.dtype == torch.float64 else (angles.view(torch.int32) & -256).view(torch.float32)
+        )
+
+    right, coarse = (
+        judge(Runner(Adapter(rope(angles_of, masked_safe)), torch.device("cpu")), call).verdict
+        for angles_of in (torch.outer, in_16_bits)
+    )
+    assert (right, coarse) == (Verdict.WITHIN_BUDGET, Verdict.COARSER_ROUNDING)
+
+
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, masked_safe])
+def test_a_fused_kernel_does_not_excuse_scores_that_are_rounded_beside_it(attend):
+    def both(query, key, value):
+        return attend(query, key, value) + (query @ key.mT / 4).softmax(-1) @ value
+
+    both.variant = True
+    query, key, value = torch.randn(3, 2, 2, 65, 16, generator=torch.Generator().manual_seed(0))
+    call = Call(8 * query, 4 * key, value).to(torch.bfloat16)
+    runner = Runner(Adapter(both), torch.device("cpu"), autocast=True)
+    assert judge(runner, call).verdict == Verdict.COARSER_ROUNDING
 
 
 @pytest.mark.slow

@@ -8,10 +8,11 @@ size of the scores. The softmax here shares no code with the backends: `Call` on
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vitmask.attention.adapter import Adapter, built_for, is_whole_module, name_of, signature_of
 from vitmask.attention.call import Call
@@ -19,7 +20,7 @@ from vitmask.errors import AttentionError, VitmaskError
 from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.precision import HALF, noise_like, seeded, without_tf32
 from vitmask.numerics.runner import INPUT, SHARED, Results, Runner, copier, is_parameter, isolated
-from vitmask.numerics.stacks import calls_fused_kernel, inner_backends, rounding_around_inner
+from vitmask.numerics.stacks import inner_backends, rounding_around_inner, rounds_for_kernel
 from vitmask.targets import place_of
 
 # In float32 the order of summation matters more, and a real fault is still far outside.
@@ -150,10 +151,10 @@ class VariantOracle(Oracle):
 
     def _cost_of_handing_over(self) -> dict[str, float]:
         """How far each result moves because a wrapper, such as RoPE, must round what its `inner` gets."""
-        if not inner_backends(self._runner):  # one that calls a fused kernel itself rounds for that
+        if not inner_backends(self._runner):
             eps = torch.finfo(self.call.value.dtype).eps
             return (
-                self._sensitivity(eps, of_scores=True) if calls_fused_kernel(self._runner, self.call) else {}
+                self._sensitivity(eps, of_scores=True) if rounds_for_kernel(self._runner, self.call) else {}
             )
         runner, call = self._runner.widest_copy(without_empty_rows(self.call))
         exact = runner.differentiate(call, self.upstream)
@@ -196,7 +197,9 @@ class VariantOracle(Oracle):
         squares = dict.fromkeys(self.truth, 0.0)
         for _ in range(_DRAWS):
             changed = {part: moved(inputs[part]) for part in parts if part in inputs}
-            for part, result in self._results(changed, moved(self.upstream.double())).items():
+            with _Float32Angles():
+                results = self._results(changed, moved(self.upstream.double()))
+            for part, result in results.items():
                 squares[part] += distance(result, self.truth[part]) ** 2 / _DRAWS
         return {part: math.sqrt(square) for part, square in squares.items()}
 
@@ -205,6 +208,19 @@ class VariantOracle(Oracle):
         with self._exact.with_inputs(self._wide, changed) as (runner, call):
             results = {part: result.double() for part, result in runner.differentiate(call, upstream).items()}
         return results | {"output": results["output"] * live_rows(self.call)}
+
+
+class _Float32Angles(TorchFunctionMode):
+    """Rounds the argument of each sine and cosine to float32.
+
+    RoPE's angles grow with the position, and their rounding with them. No input's rounding stands for that.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and getattr(func, "__name__", "") in ("sin", "cos", "polar"):
+            *others, angles = args
+            args = *others, angles.float().double() if angles.dtype == torch.float64 else angles
+        return func(*args, **kwargs or {})
 
 
 def reference_of(runner: Runner) -> Runner:

@@ -11,7 +11,7 @@ from vitmask.attention import masked_safe
 from vitmask.attention.adapter import Adapter, Inner
 from vitmask.attention.call import Call
 from vitmask.attention.context import Context
-from vitmask.attention.inspection import kernel_behind
+from vitmask.attention.inspection import computes_for_kernel
 from vitmask.numerics.runner import Runner, detached
 
 
@@ -54,10 +54,10 @@ def _wrapped_by(module: nn.Module) -> dict[str, Callable[..., Tensor]]:
 
 
 @torch.enable_grad()
-def calls_fused_kernel(runner: Runner, call: Call) -> bool:
-    """Whether SDPA or `masked_safe` computes its scores, which are then float32 whatever it does."""
-    call = call._replace(value=call.value.detach().requires_grad_()).cloned()
-    return kernel_behind(runner(call), call) is not None
+def rounds_for_kernel(runner: Runner, call: Call) -> bool:
+    """Whether it computes a new query or key for SDPA or `masked_safe`, which take them only rounded."""
+    query, key = (tensor.detach().requires_grad_() for tensor in call[:2])
+    return computes_for_kernel(runner(call._replace(query=query, key=key).cloned()))
 
 
 def innermost_calls(runner: Runner, call: Call) -> Iterator[Call]:
