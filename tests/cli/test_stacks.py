@@ -147,7 +147,7 @@ def test_a_stack_with_own_code_resumes_only_unedited_and_is_asked_for_again(tmp_
 @pytest.mark.parametrize("parallel", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_sweep_holds_a_stack_and_its_weights_bring_it_along(parallel, tmp_path, monkeypatch):
     if parallel == 1:
-        monkeypatch.setattr("vitmask.cli.train.present", lambda comparison, folder: None)
+        monkeypatch.setattr("vitmask.cli.train.compare", lambda folders: None)
     elif usable_cores() < 2:
         pytest.skip("needs two cores")
     choices = "attention=sdpa,rope+value_residual" + ",rope+c++/mine.py:plain" * (parallel > 1)

@@ -20,7 +20,7 @@ SEEDS = range(3)
 def sweep(tmp_path_factory):
     """A real sweep whose first value is neither the first by name nor the default."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitmask.cli.train.present", lambda *_: None)
+        patch.setattr("vitmask.cli.train.compare", lambda *_: None)
         return train(tmp_path_factory.mktemp("sweep"), "-m", "model.depth=1", "model.qk_norm=true,false")
 
 

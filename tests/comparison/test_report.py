@@ -3,6 +3,7 @@ import json
 import re
 import shlex
 
+import filelock
 import numpy as np
 import pytest
 from matplotlib.colors import to_hex
@@ -145,3 +146,23 @@ def test_results_that_would_be_replaced_are_kept(tmp_path):
     assert files() == {"notes": "mine", "table": "1", "a.pdf": "2"}
     write_results(tmp_path, {"table": b"3"}, ["*.pdf"])
     assert files() == {"notes": "mine", "table": "3", "earlier/1/table": "1", "earlier/1/a.pdf": "2"}
+
+
+def test_no_other_command_writes_between_reading_the_runs_and_writing_their_report(tmp_path, monkeypatch):
+    def is_locked():
+        try:
+            with filelock.FileLock(tmp_path / ".results.lock", blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def write(comparison, folder):
+        write_results(folder, {"report.html": b""})
+        seen.append(is_locked())
+
+    seen = []
+    monkeypatch.setattr("vitmask.comparison.verdicts.compare", lambda *_: seen.append(is_locked()))
+    monkeypatch.setattr("vitmask.comparison.tables.print_comparison", lambda _: None)
+    monkeypatch.setattr("vitmask.comparison.report.write_report", write)
+    assert main(["compare", str(tmp_path)]) == 0
+    assert [*seen, is_locked()] == [True, True, False]

@@ -20,7 +20,6 @@ from vitmask.targets import import_and_freeze
 from vitmask.terminal import console, say, warn
 
 if TYPE_CHECKING:
-    from vitmask.comparison.verdicts import Comparison
     from vitmask.numerics import CheckReport
 
 _CHECK_HELP = """\
@@ -91,24 +90,23 @@ def _check_backend(settings: Settings, variant: bool, strict: bool, in_model: bo
 
 def compare(
     dirs: list[Path],
-    baseline: str | None,
-    out: Path | None,
-    margin: float | None,
-    wandb: bool,
-    best_of: str | None,
+    baseline: str | None = None,
+    out: Path | None = None,
+    margin: float | None = None,
+    wandb: bool | None = None,
+    best_of: str | None = None,
 ) -> None:
-    comparison = import_and_freeze("vitmask.comparison.verdicts").compare(dirs, baseline, margin, best_of)
-    present(comparison, out or (dirs[0] if len(dirs) == 1 else Path("comparison")), wandb)
-
-
-def present(comparison: "Comparison", folder: Path, wandb: bool | None = None) -> None:
     """Print a comparison and write its report. Unless `wandb` says, W&B gets it if it has the runs."""
+    verdicts = import_and_freeze("vitmask.comparison.verdicts")
     from vitmask.comparison.publishing import logger_of, publish
     from vitmask.comparison.report import write_report
     from vitmask.comparison.tables import print_comparison
+    from vitmask.runs.results import reserved
 
-    print_comparison(comparison)
-    plots = write_report(comparison, folder)
+    # The runs are read under the lock, so the command that writes last has seen the most.
+    with reserved(folder := out or (dirs[0] if len(dirs) == 1 else Path("comparison"))):
+        print_comparison(comparison := verdicts.compare(dirs, baseline, margin, best_of))
+        plots = write_report(comparison, folder)
     say(f"Report: {folder / 'report.html'}", "bold")
     if wandb or (wandb is None and logger_of(comparison).get("name") == "wandb"):
         try:

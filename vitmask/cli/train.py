@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from vitmask.cli.compose import HydraApp, Task, compose, job_config, job_directory, show
 from vitmask.cli.earlier_runs import register_stored, using_weights
 from vitmask.cli.overrides import GROUPS, CommandLine, as_typed
-from vitmask.cli.tools import present
+from vitmask.cli.tools import compare
 from vitmask.distributed.cluster import find_launcher, refuse_sweep_under_launcher
 from vitmask.errors import ChosenOnTestError, ConfigError, RunError, VitmaskError
 from vitmask.runs.commands import for_shell, key_of
@@ -190,7 +190,7 @@ def _sweep(app: HydraApp) -> None:
         lambda seeds: run_round(f"seed={','.join(map(str, seeds))}"),
     )
     if comparison is not None:
-        present(comparison, directory)
+        compare([directory])
     if (best := directory / "optimization_results.yaml").exists():  # from Hydra's Optuna sweeper
         say(f"\nThe sweeper's result, from {best}:\n{best.read_text().rstrip()}")
     if queue.failures:
@@ -213,7 +213,7 @@ def _sweep_evaluations(app: HydraApp, task: Task) -> None:
     except Exception as error:  # Hydra runs the other jobs, and then raises the first one's error
         failure = error
     if any(app.directory.rglob("predictions.csv")) and not (launcher and launcher.address.rank):
-        present(import_and_freeze("vitmask.comparison.verdicts").compare([app.directory]), app.directory)
+        compare([app.directory])
     if failure:
         raise failure
 

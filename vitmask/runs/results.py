@@ -1,7 +1,8 @@
 """`write_results`: write the files of a comparison or of `vitmask maps`, and keep those that they replace."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -9,6 +10,16 @@ import filelock
 from vitmask.atomic import atomic_write
 from vitmask.errors import RunError
 from vitmask.terminal import say
+
+
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """A block in which no other command writes its results to the folder, if that exists."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # `write_results` says what is wrong
+            if folder.is_dir():
+                stack.enter_context(_lock(folder))
+        yield
 
 
 def write_results(folder: Path, files: Mapping[str, bytes], patterns: Iterable[str] = ()) -> None:
@@ -19,7 +30,7 @@ def write_results(folder: Path, files: Mapping[str, bytes], patterns: Iterable[s
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".results.lock"):  # two commands may end on one sweep
+        with _lock(folder):
             found = {path for pattern in (*files, *patterns) for path in folder.glob(pattern)}
             if any(files.get(path.name) != path.read_bytes() for path in found):
                 numbered = (folder / "earlier" / str(number) for number in itertools.count(1))
@@ -32,3 +43,7 @@ def write_results(folder: Path, files: Mapping[str, bytes], patterns: Iterable[s
                     file.write(content)
     except OSError as error:
         raise RunError(f"Cannot write to {folder}: {error.strerror}. Choose another with --out.") from None
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / ".results.lock", is_singleton=True)  # which lets blocks nest
