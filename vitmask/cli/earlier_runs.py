@@ -119,7 +119,7 @@ def using_weights(source: str, arguments: list[str], without: Iterable[str] = ()
         raise ConfigError(
             f"{source} gives the model and its weights, so {conflicts.pop()} would be ignored. Leave one out."
         )
-    if _run_of(path).record_file.exists():
+    if RunDirectory.holding(path).record_file.exists():
         run, _ = RunDirectory.with_checkpoint(path)
         name = register_stored(run, line, scoring=True, without=without)
         return [f"model.weights={quoted(literal(str(path)))}", *arguments], name
@@ -140,12 +140,6 @@ def _keep_for_scoring(config: dict[str, Any], line: CommandLine) -> None:
     if line.keys & {"data.image_size", "model.img_size"}:  # either one means both
         config["model"].pop("img_size", None)
         config["data"]["image_size"] = None
-
-
-def _run_of(weights: Path) -> RunDirectory:
-    """The run that a directory is, or that a checkpoint lies in. It may not exist."""
-    is_in_run = weights.is_file() and weights.absolute().parent.name == "checkpoints"
-    return RunDirectory(weights.absolute().parents[1] if is_in_run else weights)
 
 
 def _if_set(reference: re.Match[str]) -> str:
@@ -184,7 +178,7 @@ def with_attention_of_weights(config: dict[str, Any], overrides: Iterable[str]) 
 
 def _attention_of(weights: Path) -> dict[str, Any] | None:
     """The `attention` section that trained the weights: from their run's record, or else from the file."""
-    run = _run_of(weights)
+    run = RunDirectory.holding(weights)
     if exported := export_record(weights):
         return exported["attention"]
     if run.record_file.exists() and (record := run.read())["kind"] != "eval":

@@ -64,7 +64,7 @@ def read_trained(path: str | os.PathLike[str], *, ema: bool = False) -> Weights:
             f"{source} does not hold a whole classifier with its architecture. Give a run directory, a "
             "checkpoint or an export, or start a run from it with model.weights."
         )
-    run = RunDirectory(source.absolute().parents[1] if source.parent.name == "checkpoints" else source)
+    run = RunDirectory.holding(source)
     if weights.attention is None and run.record_file.exists():  # the first release kept it only there
         return replace(weights, attention=run.read()["config"]["attention"])
     return weights

@@ -77,6 +77,12 @@ class RunDirectory:
         self.speed = Log(path / "speed.jsonl")
 
     @classmethod
+    def holding(cls, weights: Path) -> "RunDirectory":
+        """The run that a directory is, or that a checkpoint lies in. It may not exist."""
+        is_in_run = weights.is_file() and weights.absolute().parent.name == "checkpoints"
+        return cls(weights.absolute().parents[1] if is_in_run else weights)
+
+    @classmethod
     def with_checkpoint(cls, path: Path) -> tuple["RunDirectory", Path]:
         """From a run's directory, that run and its last checkpoint. From a checkpoint, its run and itself."""
         path = Path(os.path.expanduser(path))

@@ -84,7 +84,7 @@ def with_sample_of(config: dict[str, Any], earlier: Path) -> dict[str, Any]:
     data = config["data"]
     if data.get("name") != "sample" or data.get("_target_") or data.get("sample_val_images"):
         return config
-    folder = earlier.absolute().parent.parent if earlier.parent.name == "checkpoints" else earlier
+    folder = RunDirectory.holding(earlier).path
     for path in (folder, *(file.parent for file in folder.glob("*/run.json"))):
         with suppress(RunError, OSError, KeyError):
             images = RunDirectory(path).read()["config"]["data"]["sample_val_images"]
