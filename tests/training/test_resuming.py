@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests import datasets
 from tests.commands import (
@@ -196,3 +197,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capfd)
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments():
     assert subprocess.run([sys.executable, ROOT / "scripts" / "kill_soak.py", "--kills=20"]).returncode == 0
+
+
+def test_a_run_goes_on_with_the_fewer_threads_that_it_had(tmp_path, monkeypatch):
+    run = interrupted(tmp_path / "run", 2)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("vitmask.distributed.resources.cores_of_rank", lambda ranks: 2)
+    threads = [2]  # real ones would hang the processes that later tests fork
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+    assert record(resumed(run))["devices"]["threads"] == 1

@@ -18,6 +18,7 @@ from vitmask.models.weights import read_weights
 from vitmask.settings import ModelSettings
 from vitmask.training import ViTClassifier, ddp
 from vitmask.training.ema import WeightAverage
+from vitmask.training.groups import ParameterGroups
 from vitmask.training.optimizer import freeze
 
 FILE = ROOT / "tests" / "training" / "tuning.py"
@@ -44,6 +45,18 @@ def test_thawed_layers_get_the_callbacks_rate_and_the_runs_weight_decay(thawed):
     for row in steps:
         assert [row["weight/lr"], row["bias/lr"]] == pytest.approx([row["train/lr"] / 10] * 2)
         assert (row["weight/decay"], row["bias/decay"]) == pytest.approx((0.05, 0))
+
+
+@pytest.mark.parametrize("given", [1e-4, 1e-7])
+def test_the_warm_up_does_not_multiply_a_rate_that_a_callback_has_raised(given):
+    model = torch.nn.Linear(1, 1)
+    groups = ParameterGroups(model, lambda: torch.optim.SGD(model.parameters(), 1e-3), 1e-3)
+    groups.set_rate(1e-6)
+    (group,) = groups.optimizer.param_groups
+    group["lr"] = given  # a rate of its own, or a tenth of the group's
+    for rate in (2e-6, 1e-3):
+        groups.set_rate(rate)
+    assert group["lr"] == pytest.approx(1e-4)
 
 
 def test_layers_thawed_with_no_group_train_at_the_runs_rate(tmp_path):

@@ -19,22 +19,28 @@ class ParameterGroups:
 
     Attributes:
         build: Makes an optimiser for the parameters that train at that moment.
+        peak: The schedule's highest rate.
         rate: The scheduled rate that the groups were last set to.
     """
 
     def __init__(self, model: nn.Module, build: Callable[[], Optimizer], rate: float) -> None:
         self.model, self.build, self.optimizer = model, build, build()
+        self.peak = rate
         self.rate: float | None = None
         self._waiting = set(model.parameters()) - set(self._held())
         self.set_rate(rate)
 
     def set_rate(self, rate: float) -> None:
-        """A group whose rate a callback has set keeps its ratio to the schedule from then on."""
+        """A group whose rate a callback has set keeps its ratio to the schedule from then on.
+
+        A rate that was raised during the warm-up is the group's peak, or the warm-up would multiply it.
+        """
         if rate == self.rate:
             return
         for group in self.optimizer.param_groups:
-            if self.rate and group["lr"] != self.rate * group.get("lr_scale", 1.0):
-                group["lr_scale"] = group["lr"] / self.rate
+            if self.rate and group["lr"] != (scheduled := self.rate * group.get("lr_scale", 1.0)):
+                is_peak = rate > self.rate and group["lr"] > scheduled
+                group["lr_scale"] = group["lr"] / (self.peak if is_peak else self.rate)
             group["lr"] = rate * group.get("lr_scale", 1.0)
         self.rate = rate
 

@@ -61,5 +61,5 @@ class UnreadableMonitor:
             raise DataError(
                 f"{len(self.known):,} of {self.images:,} training images are unreadable, which is past "
                 f"data.max_unreadable={self.share}. {self.recorder.files.record_file} names them. "
-                "Restore them, or raise the limit."
+                "Resume with a higher limit, or restore them and go on in a new run with from_run."
             )

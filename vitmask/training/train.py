@@ -20,6 +20,7 @@ from vitmask.models.build import nudge_weights
 from vitmask.numerics.probes import TOKENS
 from vitmask.recording.recorder import Recorder
 from vitmask.recording.replay import digest_of
+from vitmask.recording.speed import device_name
 from vitmask.runs.directory import Record, RunDirectory
 from vitmask.runs.resuming import earlier_run, recipe_of
 from vitmask.runs.wandb_access import require_valid_project
@@ -60,6 +61,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         if earlier and earlier["status"] == "finished":
             ranks.say(f"{run.path} is finished already, so it is skipped.")
             return
+        if earlier and earlier["devices"]:
+            _keep_threads(earlier["devices"], ranks)
         if ranks.is_main and earlier and not settings.checkpoint.trust_pickles:
             require_harmless_pickles(run)
         start = find_start(settings, run, ranks)
@@ -235,6 +238,13 @@ def _what_ranks_share(settings: Settings, record: Record) -> dict[str, Any]:
     facts |= {key: Path(str(facts[key])).name for key in facts if key.endswith(_ADDRESSES) and facts[key]}
     facts |= {"attention code": record["attention"]["fingerprint"], "model code": record["model_source"]}
     return facts | {"data": record["data"]["fingerprint"], "callbacks": list(settings.callbacks)}
+
+
+def _keep_threads(before: dict[str, Any], ranks: Ranks) -> None:
+    """Go on with as few threads as the run had on such a CPU, since they decide the order of sums."""
+    now = {"type": "cpu", "name": device_name(ranks.device), "per_node": ranks.hardware.per_node}
+    if "OMP_NUM_THREADS" not in os.environ and now.items() <= before.items():
+        torch.set_num_threads(min(before["threads"], torch.get_num_threads()))
 
 
 def _host_summary(workers: int) -> str:
