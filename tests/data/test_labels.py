@@ -1,12 +1,16 @@
 """Which output of a head each class gets."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from timm.data import ImageNetInfo
 
 from tests import datasets
+from tests.commands import checkpoint, train
 from tests.datasets import DESCRIPTIONS, WNIDS
-from vitmask.data.classes import head_indices, imagenet_classes
+from vitmask.cli.main import main
+from vitmask.data.classes import head_indices, imagenet_classes, readable_names
 from vitmask.data.factory import open_dataset
 from vitmask.errors import WeightsError
 from vitmask.models.loading import choose_head
@@ -19,7 +23,7 @@ NUMBERS = [str(number) for number in range(1001)]
 IMAGENET_WEIGHTS = Weights("w.pt", {"head.bias": torch.zeros(1000)})
 
 
-@pytest.mark.parametrize("head", [None, imagenet_classes(), IN_WORDS, SHORT, NUMBERS[:1000]])
+@pytest.mark.parametrize("head", [None, imagenet_classes(), IN_WORDS, SHORT])
 @pytest.mark.parametrize(
     ("classes", "indices"),
     [
@@ -49,6 +53,8 @@ def test_classes_find_their_outputs_in_imagenets_head(classes, indices, head):
         (["cat", "dog"], ["cat", "cat", "dog"], None),
         (["cat", "dog"], ["0", "1"], None),
         (["3", "5"], NUMBERS[:10], [3, 5]),
+        (NUMBERS[:1000], NUMBERS[:1000], list(range(1000))),
+        (WNIDS, NUMBERS[:1000], None),
         (["0", "1"], ["ant", "bee"], None),
         (["0", "1"], ["10", "20"], None),
         (WNIDS[::-1], DESCRIPTIONS, [2, 1, 0]),
@@ -64,6 +70,27 @@ def test_classes_take_a_numbered_head_in_order_only_if_the_user_says_so():
         choose_head(model, ["cat", "dog"], weights, training=False)
     assert choose_head(model, ["cat", "dog"], weights, training=True).is_new
     assert choose_head(model, ["cat", "dog"], weights, training=False, indexed_heads=[2]).indices == [0, 1]
+
+
+def test_a_head_trained_on_1000_numbers_is_imagenets_only_if_the_user_says_so():
+    model, weights = ModelSettings.parse({}), replace(IMAGENET_WEIGHTS, classes=NUMBERS[:1000])
+    with pytest.raises(WeightsError, match=r"ImageNet's classes, set data.classes_are_indices=true"):
+        choose_head(model, WNIDS, weights, training=False)
+    assert choose_head(model, WNIDS, weights, training=False, indexed_heads=[1000]).indices == [0, 217, 701]
+    assert readable_names(weights.classes, 1000) == NUMBERS[:1000]
+    assert choose_head(model, NUMBERS[:1000], IMAGENET_WEIGHTS, training=True).is_new
+
+
+@pytest.mark.slow
+def test_a_head_trained_on_1000_numbers_under_imagenets_config_takes_its_names(tmp_path):
+    for number in range(1000):
+        datasets.write(
+            tmp_path / "data" / "train" / str(number) / "a.png", datasets.encoded(datasets.picture(number))
+        )
+    datasets.write(tmp_path / "data" / "val" / "7" / "a.png", datasets.encoded(datasets.picture(1000)))
+    on_it = [*datasets.on(tmp_path / "data"), "data.name=imagenet"]
+    assert checkpoint(train(tmp_path / "run", *on_it))["vitmask"]["classes"] == imagenet_classes()
+    assert main(["eval", str(tmp_path / "run"), f"hydra.run.dir={tmp_path / 'scored'}"]) == 0
 
 
 def test_common_names_alone_do_not_keep_imagenets_head_for_fine_tuning():

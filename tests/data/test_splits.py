@@ -97,12 +97,27 @@ def test_nothing_is_chosen_on_the_test_split_unless_it_is_named(tmp_path, capfd)
     assert upgraded["data"]["unnamed_test"] is upgraded["config"]["data"]["legacy_reading"] is True
 
 
-def test_eval_scores_only_what_the_run_held_out_of_a_tree(tmp_path, capfd):
-    shutil.move(datasets.folders(tmp_path / "data") / "train", root := tmp_path / "tree")
-    run = train(tmp_path / "run", *datasets.on(root))
-    assert main(["eval", str(run), f"hydra.run.dir={tmp_path / 'scored'}"]) == 0
+@pytest.mark.parametrize("folder", ["tree", "tree/train"])
+def test_eval_scores_only_what_the_weights_held_out_of_a_tree(folder, tmp_path, capfd):
+    (tmp_path / folder).parent.mkdir(exist_ok=True)
+    shutil.move(datasets.folders(tmp_path / "data") / "train", tmp_path / folder)
+    root, export = tmp_path / "tree", tmp_path / "export"
+    run = train(tmp_path / "run", *datasets.on(root), "data.subset_seed=3")
+    assert main(["export", str(run), str(export)]) == 0
+    assert str(root) not in (export / "vitmask.json").read_text()
+
+    def score(*overrides):
+        shutil.rmtree(scored := tmp_path / "scored", ignore_errors=True)
+        return main(
+            ["eval", str(export), "data=folder", f"data.root={root}", f"hydra.run.dir={scored}", *overrides]
+        )
+
+    assert score() == 0
     assert record(tmp_path / "scored")["result"] == pytest.approx(record(run)["result"])
-    assert (record(run)["result"]["val/count"], counts(opened(root, need_train=False))) == (3, [24])
-    write(root / WNIDS[0] / "new.jpg", b"new")
-    assert main(["eval", str(run), f"hydra.run.dir={tmp_path / 'again'}"]) == 1
+    assert record(run)["result"]["val/count"] == 3
+    assert counts(opened(root, need_train=False)) == [24 if folder == "tree" else 3]
+    assert score("data.val_fraction=0.5") == 1
+    assert "set data.val_fraction=0.1 data.subset_seed=3" in capfd.readouterr().err
+    write(tmp_path / folder / WNIDS[0] / "new.jpg", b"new")
+    assert score("data.val_fraction=0.1", "data.subset_seed=3") == 1
     assert "has changed since these weights were trained" in capfd.readouterr().err

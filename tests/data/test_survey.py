@@ -107,6 +107,12 @@ def test_a_run_predicts_on_its_own_scale_and_notices_an_edit(tmp_path, capfd):
     assert said[0] == said[1]
     train(run, *datasets.on(root), "data.white_level=65535", expect=1)
     assert "the training data was" in capfd.readouterr().err
+    for name in "ab":
+        write(tmp_path / "dark" / name / "0.png", png16(np.full((8, 8, 3), 900, np.uint16)))
+    scoring = ["eval", str(run), f"data.root={tmp_path / 'dark'}", f"hydra.run.dir={tmp_path / 'scored'}"]
+    assert main(scoring) == 1
+    assert "4095 was white when" in capfd.readouterr().err
+    assert main([*scoring, "data.white_level=4095"]) == 0
 
 
 def edit_in_place(path, old, new):

@@ -81,15 +81,27 @@ def small_vit(kind, **config):
 
 
 @torch.no_grad()
-def test_a_hugging_face_head_goes_by_its_own_class_names(tmp_path):
+def test_a_hugging_face_head_goes_by_its_own_class_names_and_needs_its_preprocessing(tmp_path, capfd):
     model = small_vit("ViTForImageClassification", id2label={0: "dog", 1: "cat", 2: "bird"})
     model.classifier.bias[0] = 99
     model.save_pretrained(tmp_path / "hf")
     pets = datasets.folders(tmp_path / "pets", ["Dog", "bird", "cat"])
-    found = evaluate(tmp_path / "out", tmp_path / "hf", "data=folder", f"data.root={pets}")
+    scoring = tmp_path / "out", tmp_path / "hf", "data=folder", f"data.root={pets}"
+    evaluate(*scoring, expect=1)
+    assert "Found no preprocessor_config.json" in capfd.readouterr().err
+    found = evaluate(*scoring, "data.mean=[0.5,0.5,0.5]", "data.std=[0.5,0.5,0.5]")
     assert [(row["label"], row["prediction"]) for row in found] == [("0", "0")] * 3 + [("1", "0")] * 2
     weights = read_weights(str(tmp_path / "hf"))
     assert choose_head(ModelSettings.parse({}), ["audi", "bmw", "fiat"], weights, training=True).is_new
+
+
+def test_a_bare_head_is_not_guessed_where_libraries_order_the_classes_differently(tmp_path, capfd):
+    torch.save(build_model(ModelSettings.parse({}), 3).state_dict(), tmp_path / "bare.pt")
+    root = datasets.folders(tmp_path / "data", ["1", "2", "10"])
+    scoring = tmp_path / "out", tmp_path / "bare.pt", "data=folder", f"data.root={root}"
+    evaluate(*scoring, expect=1)
+    assert "torchvision would put 10 before 2" in capfd.readouterr().err
+    assert {row["label"] for row in evaluate(*scoring, "data.classes_are_indices=true")} == {"0", "2"}
 
 
 @torch.no_grad()

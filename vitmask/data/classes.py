@@ -46,7 +46,7 @@ def readable_names(head_classes: list[str] | None, outputs: int) -> list[str]:
     """A name for each output of a classifier, with ImageNet's WordNet ids put into words."""
     from timm.data import ImageNetInfo
 
-    if outputs == IMAGENET_OUTPUTS and (head_classes is None or are_indices(head_classes)):
+    if outputs == IMAGENET_OUTPUTS and head_classes is None:
         head_classes = imagenet_classes()
     words = dict(zip(imagenet_classes(), ImageNetInfo("imagenet-1k").label_descriptions(), strict=True))
     names = head_classes or list(map(str, range(outputs)))
@@ -64,18 +64,18 @@ def head_indices(
     """For each of the data's classes, the output that stands for it; None unless that is certain.
 
     Args:
-        head_classes: Names the outputs where that is known. A 1,000-way head with only numbers is ImageNet's.
+        head_classes: Names the outputs where that is known. An unnamed 1,000-way head is ImageNet's.
         indexed_heads: The sizes of head of whose outputs the data's labels are known to be indices.
-        by_common_name: Whether `jaguar` alone is enough to mean ImageNet's class of that name.
+        by_common_name: Whether `jaguar` alone, or the numbers 0 to 999, are enough to mean ImageNet's.
     """
-    is_unnamed = head_classes is None or are_indices(head_classes)
+    is_unnamed = head_classes is None or (are_indices(head_classes) and outputs in indexed_heads)
     names = imagenet_classes() if is_unnamed and outputs == IMAGENET_OUTPUTS else head_classes or []
     classes, names = as_imagenet(classes), as_imagenet(names)
     if indices := _positions(classes, names):
         return indices
     if all_numbers(classes) and max(map(int, classes)) < outputs:
         is_all_of_imagenet = len(classes) == outputs == IMAGENET_OUTPUTS and names == imagenet_classes()
-        if outputs in indexed_heads or is_all_of_imagenet:
+        if outputs in indexed_heads or (is_all_of_imagenet and by_common_name):
             return [int(name) for name in classes]
     if names:
         ids, head_ids = ([_wordnet_id(name) for name in listed] for listed in (classes, names))

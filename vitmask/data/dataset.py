@@ -66,7 +66,7 @@ class Dataset:
     white_level: float | None = None  # of its images with more than 8 bits
     is_unsplit: bool = False  # its folder has no splits
     is_unnamed_test: bool = False  # `val` is its test split, unasked, so nothing may be chosen on it
-    held_out: dict[str, Any] | None = None  # how `val` was taken from a folder with no splits
+    held_out: dict[str, Any] | None = None  # how `val` was taken from the training images
     copies: int = 0  # validation images that are trained on too
     spared: int = 0  # those that the training split holds too, but that training leaves out
 

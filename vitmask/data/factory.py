@@ -1,6 +1,7 @@
 """Open the data set that the `data` settings name: the bundled sample, a folder or the user's Datasets."""
 
 import hashlib
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,7 +45,7 @@ def open_dataset(
         own: The user's training and validation Dataset, if the data is theirs.
         need_train: Whether to open the training split too.
         outlined: Give the sample's images different shapes, for native input.
-        held_out: `Dataset.held_out` of the run whose weights are to be scored.
+        held_out: `Dataset.held_out` of the weights that are to be scored.
     """
     is_own = bool(data.target) or own is not None
     if is_own:
@@ -53,10 +54,8 @@ def open_dataset(
         dataset = open_sample(data.sample_val_images, outlined=outlined)
     else:
         dataset = open_files(data, need_train=need_train)
-    if dataset.is_unsplit and not need_train and not data.val_fraction:
-        dataset = _unseen_part(dataset, held_out)
-    elif dataset.val is dataset.train or (data.val_fraction and not data.target):  # a target gets that key
-        dataset = _holding_out(dataset, data.val_fraction or _USUAL_VAL_FRACTION, data.subset_seed)
+    if dataset.val is dataset.train or (data.val_fraction and not data.target):  # a target gets that key
+        dataset = _holding_out(dataset, data, held_out, may_take_all=dataset.is_unsplit and not need_train)
     # ImageNet's published figures come from all its images, and the user's function makes its own splits.
     keeps_copies = is_own or data.legacy_reading or (data.name == "imagenet" and dataset.is_imagenet)
     if data.classes_are_indices:
@@ -71,23 +70,31 @@ def open_dataset(
     return dataset
 
 
-def _holding_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
-    if dataset.is_unsplit:
-        source = {"root": dataset.title, "fingerprint": dataset.val.fingerprint()}
-        dataset = replace(dataset, held_out=source | {"fraction": fraction, "seed": seed})
-    return with_held_out(dataset, fraction, seed)
-
-
-def _unseen_part(dataset: Dataset, held_out: dict[str, Any] | None) -> Dataset:
-    """What to score of a folder with no splits: all, or what the run that trained on it held out."""
-    if held_out and held_out["fingerprint"] == dataset.val.fingerprint():
-        return _holding_out(dataset, held_out["fraction"], held_out["seed"])
-    if held_out and held_out["root"] == dataset.title:
+def _holding_out(
+    dataset: Dataset, data: DataSettings, earlier: dict[str, Any] | None, *, may_take_all: bool
+) -> Dataset:
+    """The data set with `val` taken from `train`. Weights that were trained on it get what they held out."""
+    assert dataset.train is not None
+    place = hashlib.sha256(os.fsencode(data.root or "")).hexdigest()[:16]  # an export must not show the path
+    source = {"place": place, "fingerprint": dataset.train.fingerprint()}
+    fraction, seed = data.val_fraction, data.subset_seed
+    if earlier and earlier["fingerprint"] == source["fingerprint"]:
+        if fraction and (fraction > earlier["fraction"] or seed != earlier["seed"]):
+            raise DataError(
+                f"These weights were trained on some of that share of {dataset.title}. For the images that "
+                f"they have not seen, set data.val_fraction={earlier['fraction']} "
+                f"data.subset_seed={earlier['seed']}."
+            )
+        fraction, seed = fraction or earlier["fraction"], earlier["seed"]
+    elif earlier and data.root and earlier["place"] == place:
         raise DataError(
             f"{dataset.title} has changed since these weights were trained on it, so it is not known which "
             "of its images they have seen. Restore it, or point data.root at other images."
         )
-    return replace(dataset, train=None, layout=f"{dataset.layout}, all of them")
+    if may_take_all and not fraction:
+        return replace(dataset, train=None, layout=f"{dataset.layout}, all of them")
+    share = {"fraction": fraction or _USUAL_VAL_FRACTION, "seed": seed}
+    return with_held_out(replace(dataset, held_out=source | share), share["fraction"], seed)
 
 
 def open_sample(val_images: int | None = None, *, outlined: bool = False) -> Dataset:

@@ -58,7 +58,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]
     if checkpoint["format"] == CHECKPOINT_FORMAT:
         return checkpoint
     # The first release wrote format 1 without these keys.
-    about: dict[str, Any] = {"attention": None, **checkpoint["vitmask"]}
+    about: dict[str, Any] = {"attention": None, "held_out": None, **checkpoint["vitmask"]}
     about["preprocessing"] = {"size": None, "prepared": False, **about["preprocessing"]}
     checkpoint = {"callbacks": None, "stop_requested": False, **checkpoint, "vitmask": about}
 

@@ -149,6 +149,8 @@ def _index_hint(classes: list[str], outputs: int, head_classes: list[str] | None
         return " If those numbers are the indices of the head's outputs, set data.classes_are_indices=true."
     if len(classes) == outputs and head_classes is not None and are_indices(head_classes):
         return " If its outputs stand for these classes in this order, set data.classes_are_indices=true."
+    if outputs == IMAGENET_OUTPUTS and head_classes and are_indices(head_classes):
+        return " If its outputs stand for ImageNet's classes, set data.classes_are_indices=true."
     return ""
 
 

@@ -37,10 +37,11 @@ class Weights:
     heads: int | None = None  # attention heads, which no tensor's shape shows
     attention: dict[str, Any] | None = None  # the settings of the backend that they were trained with
     progress: tuple[int, int] | None = None  # the optimiser steps done, and those of their whole run
+    held_out: dict[str, Any] | None = None  # the share of their training images that they never saw
     required: dict[str, Any] = field(default_factory=dict)  # model settings that hold for any model named
     hugging_face: bool = False  # if so, the name in `design` is only a base to build on
     unused: list[str] = field(default_factory=list)  # keys of the source that no classifier has a use for
-    lacks: str | None = None  # the file that would state their preprocessing, if a Hub repository has none
+    lacks: str | None = None  # the file that would state their preprocessing, if it is not there
 
     @property
     def outputs(self) -> int | None:
@@ -94,7 +95,7 @@ def read_weights(source: str, *, use_ema: bool = False) -> Weights:
         weights = _from_transformers_vit(source, state, config, processor)
     else:
         weights = _from_timm(source, state, config) if "architecture" in config else Weights(source, state)
-    if not Path(source).exists() and not (processor if "model_type" in config else config):
+    if not (processor if "model_type" in config else config or Path(source).exists()):
         weights = replace(weights, lacks="preprocessor_config.json" if config else "config.json")
     about = export_record(file)
     return _described(source, weights.state, about) if about else weights

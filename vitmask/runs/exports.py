@@ -10,7 +10,8 @@ from vitmask.runs.directory import read_versioned
 
 EXPORT_RECORD = "vitmask.json"
 EXPORT_WEIGHTS = "vitmask.safetensors"  # of a model that no library can build, so that none finds them
-ABOUT = ("design", "preprocessing", "classes", "heads", "attention", "progress")  # as a checkpoint has them
+# As a checkpoint has them.
+ABOUT = ("design", "preprocessing", "classes", "heads", "attention", "progress", "held_out")
 _FORMAT = 1
 
 

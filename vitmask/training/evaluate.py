@@ -44,8 +44,8 @@ def evaluate(job: Job, ranks: Ranks, signals: StopSignals) -> None:
     with ExitStack() as stack:
         if ranks.is_main:
             stack.enter_context(run.locked())
-        attention, dataset = load_inputs(job)
         weights = read_weights(settings.model.weights, use_ema=settings.model.use_ema)
+        attention, dataset = load_inputs(job, weights.held_out)
         setup = set_up(job, ranks, attention, dataset, weights)
         module, data = setup.module, setup.data
         images, _ = data.on_device(data.validation.batches.for_evaluation(range(1)))

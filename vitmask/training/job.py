@@ -48,7 +48,6 @@ class Job:
                 "fingerprint": {name: full_fingerprint(split) for name, split in splits},
                 "sampled_fingerprint": {name: split.fingerprint() for name, split in splits},
                 "unnamed_test": dataset.is_unnamed_test,
-                "held_out": dataset.held_out,
                 "copies": dataset.copies,
             },
         }

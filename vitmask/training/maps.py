@@ -39,7 +39,7 @@ def measure_maps(
         white_level, attention = weights.preprocessing.get("white_level"), load_backend(settings)
         dataset = open_images(files, weights.outputs or 1, settings.data, white_level)
     else:
-        attention, dataset = load_inputs(job)
+        attention, dataset = load_inputs(job, weights.held_out)
     count = len(dataset.val.labels)
     indices = range(0, count, 1 if files else -(-count // _USUAL_IMAGES))
     ranks = Ranks(find_hardware(settings.trainer, None), RankAddress())

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +17,13 @@ from vitmask.attention.observing import observing
 from vitmask.attention.registry import Attention, load_attention
 from vitmask.attention.swap import extra_loss
 from vitmask.data.batches import Images, derive_seed
+from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, are_indices, imagenet_classes
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
 from vitmask.data.torch_datasets import seed_generators, seeded
 from vitmask.data.transforms import Patching, Transform, choose_preprocessing
 from vitmask.distributed.ranks import Ranks
-from vitmask.errors import AttentionError, ConfigError, RunError, VitmaskError, WeightsError
+from vitmask.errors import AttentionError, ConfigError, DataError, VitmaskError, WeightsError
 from vitmask.models.build import build_model, stated_input, whole_patches_only
 from vitmask.models.loading import Head, attention_heads, choose_design, choose_head, load_weights
 from vitmask.models.structure import Usage
@@ -34,8 +34,8 @@ from vitmask.numerics.runner import first_call
 from vitmask.recording.flops import count_flops
 from vitmask.recording.replay import Replay, unreached_sites
 from vitmask.redaction import without_secrets
-from vitmask.runs.directory import Record, RunDirectory
-from vitmask.settings import ModelSettings, Settings, backend_title
+from vitmask.runs.directory import Record
+from vitmask.settings import DataSettings, ModelSettings, Settings, backend_title
 from vitmask.targets import place_of
 from vitmask.terminal import some_of
 from vitmask.training.datamodule import ImageDataModule
@@ -78,6 +78,7 @@ class Setup:
             "heads": attention_heads(self.module.model),
             "preprocessing": asdict(self.data.transform.preprocessing),
             "classes": self.head.classes,
+            "held_out": self.data.dataset.held_out,
         }
 
 
@@ -127,25 +128,20 @@ def load_backend(settings: Settings) -> Attention:
         return load_attention(chosen.name, chosen.fn, chosen.arguments)
 
 
-def load_inputs(job: Job) -> tuple[Attention, Dataset]:
-    """The attention backend and the data set, which are all it takes to tell one run from another."""
+def load_inputs(job: Job, held_out: dict[str, Any] | None = None) -> tuple[Attention, Dataset]:
+    """The attention backend and the data set, which are all it takes to tell one run from another.
+
+    `held_out` is that of the weights that are to be scored.
+    """
     attention, data, own = load_backend(job.settings), job.settings.data, None
     if data.target:
         with seeded(data.subset_seed):  # so that a random split is the same on every rank and in every run
             config = {"_target_": data.target, **data.arguments, **({"root": data.root} if data.root else {})}
             own = job.instantiate(config, "data")
     native = job.settings.input.name == "native"
-    held_out = _held_out_from(Path(job.settings.model.weights or ""))
     return attention, open_dataset(
         data, own, need_train=job.kind == "train", outlined=native, held_out=held_out
     )
-
-
-def _held_out_from(weights: Path) -> dict[str, Any] | None:
-    """What the run behind these weights, if there is one, held out of a folder with no splits."""
-    with suppress(RunError, OSError, IndexError):
-        return RunDirectory.with_checkpoint(weights)[0].read()["data"].get("held_out")
-    return None
 
 
 def set_up(
@@ -166,14 +162,23 @@ def set_up(
     settings = job.settings
     hint = _SAMPLE_HINT if settings.data.name == "sample" and job.kind == "train" else ""
     ranks.say(f"Data: {dataset.summary()}{hint}")
-    if weights and weights.lacks and not (settings.data.mean and settings.data.std):
+    if weights and weights.lacks and not (dataset.prepared or (settings.data.mean and settings.data.std)):
         unknown = f"Found no {weights.lacks} for {weights.source}, so its preprocessing is unknown."
         if job.kind != "train":
-            raise WeightsError(f"{unknown} Set data.mean and data.std, or download that file too.")
+            raise WeightsError(f"{unknown} Set data.mean and data.std, or put that file beside them.")
         ranks.warn(f"{unknown} It is tuned on a default. To choose another, set data.mean and data.std.")
     design = choose_design(settings.model, weights, settings.data.image_size)
-    trains, indexed = job.kind == "train", range(sys.maxsize) if same_data else dataset.indexed_heads
-    head = choose_head(settings.model, dataset.classes, weights, training=trains, indexed_heads=indexed)
+    trains, names = job.kind == "train", dataset.classes
+    if (
+        is_imagenet := settings.data.name == "imagenet"
+        and len(names) == IMAGENET_OUTPUTS
+        and are_indices(names)
+    ):
+        names = imagenet_classes()  # for the head to keep, since numbers could be any classes
+    indexed = range(sys.maxsize) if same_data or is_imagenet else dataset.indexed_heads
+    head = choose_head(settings.model, names, weights, training=trains, indexed_heads=indexed)
+    if weights and not trains:
+        _require_read_alike(settings.data, dataset, weights)
     blueprint = ModelSettings.parse(design | {"grad_checkpointing": settings.model.grad_checkpointing})
     seed_generators(weights_seed := derive_seed(settings.seed, "weights"))
     torch.manual_seed(weights_seed)  # on every device
@@ -226,6 +231,24 @@ def set_up(
     if 0 < data.validation_images < len(dataset.val.labels):
         ranks.say(f"Validation: only {data.validation_images:,} images, spread through the split")
     return setup
+
+
+def _require_read_alike(data: DataSettings, dataset: Dataset, weights: Weights) -> None:
+    """Refuses to score images whose scale or labels may not be those that the weights were trained on."""
+    white = weights.preprocessing.get("white_level")
+    if white and dataset.white_level not in (None, white) and not data.white_level:
+        raise DataError(
+            f"{white:g} was white when {weights.source} was trained, and these images' values suggest "
+            f"{dataset.white_level:g}. Set data.white_level to the one that is white in them."
+        )
+    names, is_folder = dataset.classes, data.root and not data.target
+    is_guess = is_folder and not weights.classes and len(names) == weights.outputs != IMAGENET_OUTPUTS
+    if is_guess and all_numbers(names) and names != sorted(names) and len(names) not in dataset.indexed_heads:
+        raise WeightsError(
+            f"{weights.source} does not name its classes, and torchvision would put 10 before 2. If its "
+            "outputs are in numeric order, as timm's are, set data.classes_are_indices=true. Otherwise name "
+            "the classes so that they sort in its order."
+        )
 
 
 def _transform(settings: Settings, dataset: Dataset, model: Any, weights: Weights | None) -> Transform:
