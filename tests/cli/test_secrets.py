@@ -138,3 +138,12 @@ def test_submitit_is_not_given_one_to_store(secretive, tmp_path, capfd):
     assert main(train_command("sweep", "-m", "hydra/launcher=submitit_local", *secretive)) == 1
     assert "write ${oc.env:NAME}" in capfd.readouterr().err
     assert not list((tmp_path / "work").iterdir())
+
+
+def test_a_sweep_that_is_refused_before_its_first_job_leaves_no_secret(tmp_path):
+    (tmp_path / "notes").touch()  # so that the directory stays
+    sweep = ["train", "-m", f"model.password={PASSWORD}", "data=sample,none", f"hydra.sweep.dir={tmp_path}"]
+    assert main(sweep) == 1
+    stored = (tmp_path / "multirun.yaml").read_text()
+    assert "REDACTED" in stored
+    assert PASSWORD not in stored

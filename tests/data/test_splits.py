@@ -57,6 +57,12 @@ def test_trees_whose_folders_are_no_classes_are_refused(folders, message, tmp_pa
         opened(tree(tmp_path, *folders.split()))
 
 
+def test_the_runs_own_folder_does_not_become_a_class(tmp_path, capfd):
+    root = datasets.folders(tmp_path) / "train"
+    train(root / "outputs" / "run", *datasets.on(root), expect=1)
+    assert "would count as a class" in capfd.readouterr().err
+
+
 def test_numbers_in_a_list_of_classes_are_names_where_classes_have_such_names(tmp_path):
     tree(tmp_path, *(f"{split}/{n:03d}" for split in ("train", "val") for n in range(1, 11)))
     assert opened(tmp_path, classes=[1, 2]).classes == ["001", "002"]

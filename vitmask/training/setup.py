@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -139,9 +140,15 @@ def load_inputs(job: Job, held_out: dict[str, Any] | None = None) -> tuple[Atten
             config = {"_target_": data.target, **data.arguments, **({"root": data.root} if data.root else {})}
             own = job.instantiate(config, "data")
     native = job.settings.input.name == "native"
-    return attention, open_dataset(
-        data, own, need_train=job.kind == "train", outlined=native, held_out=held_out
-    )
+    dataset = open_dataset(data, own, need_train=job.kind == "train", outlined=native, held_out=held_out)
+    written = job.path.resolve()
+    for folder in (written, *written.parents) if dataset.is_unsplit else ():
+        if folder.name in dataset.classes and folder.parent == Path(dataset.title).resolve():
+            raise DataError(
+                f"{folder} is where this run is written, and would count as a class. Move it away, and run "
+                "the command from outside data.root."
+            )
+    return attention, dataset
 
 
 def set_up(
