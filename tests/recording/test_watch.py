@@ -261,6 +261,18 @@ def test_the_callback_for_ones_own_lightning_module(tmp_path):
     assert answers(tmp_path)["mine"]["top1"] == pytest.approx(100 * accuracy)
 
 
+def test_the_callback_refuses_a_percentage_as_its_fraction(tmp_path):
+    class InPercent(Own):
+        def validation_step(self, batch, index):
+            self.log("val_acc", 62.5)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    callback = Watch(tmp_path, accuracy="val_acc")
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[callback], **quiet)
+    with pytest.raises(ConfigError, match=r"is 62\.5, and must be a fraction"):
+        trainer.fit(InPercent(), loader([0]), loader([9]))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compiler", [False, pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_the_callback_counts_each_image_once(compiler, tmp_path, monkeypatch):

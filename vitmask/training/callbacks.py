@@ -64,6 +64,11 @@ class Watch(Callback):
         if self.accuracy is not None:
             if self.accuracy not in logged:
                 raise ConfigError(f"Nothing logs accuracy={self.accuracy!r}. Choose from: {some_of(logged)}.")
+            if (share := float(logged[self.accuracy])) > 1:
+                raise ConfigError(
+                    f"accuracy={self.accuracy!r} is {share:g}, and must be a fraction. Log a percentage as "
+                    "val/top1, and leave `accuracy` out."
+                )
             scores["val/top1"] = 100 * logged[self.accuracy]
         self.run.log(scores, trainer.global_step)
 
