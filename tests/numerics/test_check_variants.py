@@ -92,6 +92,25 @@ def test_a_softmax_over_the_wrong_axis_fails():
     assert "differs from its reference" in report["output"].detail
 
 
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (
+            lambda q, k, v, attn_mask=None: own.capped(q * q.shape[-1] ** 0.5, k, v, attn_mask),
+            "scale is missing",
+        ),
+        (lambda q, k, v, attn_mask=None: own.capped(q * 1.3, k, v, attn_mask), "1.3 times what it should be"),
+        (
+            lambda q, k, v, attn_mask=None: own.capped(q, k, v, attn_mask) / 2,
+            "0.5 times that of its reference",
+        ),
+        (lambda q, k, v, attn_mask=None: own.capped(q, k, v), "The mask is ignored"),
+    ],
+)
+def test_a_mistake_in_a_variant_is_named(wrong, cause):
+    assert cause in str(check(wrong, reference=own.plainly_capped, site=NARROW))
+
+
 def test_a_parameter_whose_gradient_is_cut_off_fails():
     report = check(functools.partial(Unmasked, detach=True), variant=True, site=NARROW)
     assert names(report, "fail") == {"backward agrees with forward"}

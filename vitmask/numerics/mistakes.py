@@ -19,6 +19,7 @@ from torch import Tensor
 from vitmask.attention.backends.reference import reference
 from vitmask.attention.call import Call
 from vitmask.numerics.judge import Judgement, relative_error, rms, widened
+from vitmask.numerics.oracle import live_rows, reference_of, without_empty_rows
 from vitmask.numerics.runner import SHARED, Runner
 
 SDPA = F.scaled_dot_product_attention
@@ -110,11 +111,15 @@ def explain(runner: Runner, found: Judgement) -> Cause | None:
     """The likely cause of the result that a judgement found wrong."""
     part = found.culprit.part
     actual, truth = found.results[part].double(), found.oracle.truth[part]
+    call = found.oracle.call.to(torch.float64)
     if part == "output" and not runner.backend.variant:
-        return explain_output(found.oracle.call.to(torch.float64), actual, truth)
+        return explain_output(call, actual, truth)
     if not actual.isfinite().all():
         return None
     if part == "output":
+        with suppress(Exception):  # the user's reference may refuse other inputs
+            if runner.yardstick == "reference" and (cause := _explain_variant(runner, call, actual, truth)):
+                return cause
         return Cause("It differs from its reference.")
     if not actual.any():
         return Cause(
@@ -140,9 +145,7 @@ def explain_output(call: Call, actual: Tensor, truth: Tensor) -> Cause | None:
 
     def explains(mistake: Mistake, share: float = 0.05) -> bool:
         with suppress(RuntimeError, IndexError):  # it cannot be made at this shape
-            candidate, close = mistake.replacement(call), share * (actual - truth).nan_to_num().norm() + 1e-12
-            same_gaps = torch.equal(candidate.isnan(), actual.isnan())
-            return same_gaps and bool((actual - candidate).nan_to_num().norm() < close)
+            return _is_explained(actual, truth, mistake.replacement(call), share)
         return False
 
     if mistake := next(filter(explains, attention_mistakes(call)), None):
@@ -157,6 +160,36 @@ def explain_output(call: Call, actual: Tensor, truth: Tensor) -> Cause | None:
     if explains(wrong_scale(factor), share=0.5):  # the rest may be coarse rounding
         return Cause("The scale is wrong: about {:.3g} times what it should be.", factor)
     return None
+
+
+@torch.no_grad()
+def _explain_variant(runner: Runner, call: Call, actual: Tensor, truth: Tensor) -> Cause | None:
+    """The same for a variant, whose reference can only be given other inputs."""
+    if (factor := factor_between(actual, truth, share=0.05)) is not None:
+        return Cause("The output is {:.6g} times that of its reference.", factor)
+    if runner.backend.is_whole_module:
+        return None
+    exact, live, call = reference_of(runner), live_rows(call), without_empty_rows(call)
+    if call.attn_mask is not None and call.attn_mask.is_floating_point():
+        call = call._replace(attn_mask=call.attn_mask.double())
+
+    def output_with(**changes: Any) -> Tensor:
+        return exact.output(call._replace(**changes)) * live
+
+    if _is_explained(actual, truth, output_with(attn_mask=None, is_causal=False)):
+        return Cause("The mask is ignored.")
+    factor = fit_scale(actual, lambda factor: output_with(query=call.query * factor))
+    if not _is_explained(actual, truth, output_with(query=call.query * factor)):
+        return None
+    named = explain_scale(call._replace(scale=call.softmax_scale() * factor))
+    return Cause(named) if named else Cause(_WRONG_SCALE, factor)
+
+
+def _is_explained(actual: Tensor, truth: Tensor, candidate: Tensor, share: float = 0.05) -> bool:
+    """Whether the candidate leaves only a `share` of the distance from `truth` to `actual`."""
+    close = share * (actual - truth).nan_to_num().norm() + 1e-12
+    same_gaps = torch.equal(candidate.isnan(), actual.isnan())
+    return same_gaps and bool((actual - candidate).nan_to_num().norm() < close)
 
 
 def _in_scale(example: Call) -> _Formulas:
