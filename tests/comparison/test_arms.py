@@ -63,7 +63,7 @@ def outcomes(folder, **options):
 def test_the_first_swept_value_is_the_baseline(sweep):
     assert outcomes(sweep) == {"model.qk_norm=true": "baseline", "model.qk_norm=false": "inconclusive"}
     found = verdicts(sweep, baseline="model.qk_norm=False")["model.qk_norm=true"]
-    assert (found.changes, found.evidence.answer) == ({"model.qk_norm": (True, False)}, "variant")
+    assert (found.group.changes(found.arm), found.answer) == (["model.qk_norm"], "variant")
     with pytest.raises(RunError, match=r"No arm is called gated\. .* model\.qk_norm=true"):
         compare([sweep], baseline="gated")
 
@@ -78,9 +78,21 @@ def test_a_choice_stands_for_the_keys_that_it_sets(make, tmp_path):
     for name in ("sdpa", "gated"):
         make(name, command=["vitmask", "train", "augment=none"])
         make(name, {"augment.pad": 4, "augment.flip": 0.5}, command=["vitmask", "train", "augment=crop_flip"])
+    assert verdicts(tmp_path)["gated (augment=crop_flip)"].baseline.name == "sdpa (augment=crop_flip)"
+    found = verdicts(tmp_path, baseline="sdpa augment=none")["gated augment=crop_flip"]
+    assert found.baseline.name == "sdpa augment=none"
+    assert found.group.changes(found.arm) == ["augment.flip", "augment.pad"]
+
+
+def test_in_an_ablation_each_arm_is_named_by_its_own_change(make, tmp_path):
+    for key, value in {"optim.lr": 0.1, "augment.flip": 0.5}.items():
+        make(keys={key: value}, command=["vitmask", "train", f"{key}={value}"], job=1)
+    make(job=1)
+    others = {"optim.lr=0.1": "variant", "augment.flip=0.5": "variant"}
+    assert {name: each.answer for name, each in verdicts(tmp_path).items()} == {"sdpa": "baseline"} | others
+    make("reference")
     found = verdicts(tmp_path)
-    assert found["gated augment=crop_flip"].baseline.name == "sdpa augment=none"
-    assert found["gated augment=crop_flip"].changes.keys() == {"augment.pad", "augment.flip"}
+    assert (found["reference"].answer, found["sdpa optim.lr=0.1"].baseline.name) == ("luck", "sdpa")
 
 
 @pytest.mark.parametrize(
@@ -125,6 +137,19 @@ def test_a_key_that_should_not_matter_counts_only_where_nothing_else_differs(mak
     make(keys={"trainer.compile": True})
     found = verdicts(tmp_path)["sdpa trainer.compile=true"]
     assert (found.evidence.answer, found.outcome) == ("luck", "equivalent")
+
+
+def test_a_gap_that_is_more_than_luck_is_not_called_luck(make, tmp_path):
+    make(), make("reference", top1=(73.0, 74.1, 72.0))
+    found = verdicts(tmp_path)["reference"]
+    assert (found.answer, found.outcome) == ("unknown", "worse")
+
+
+def test_the_seeds_that_a_baseline_survived_give_no_outcome(make, tmp_path):
+    make(seeds=[0, 1]), make("gated")
+    assert outcomes(tmp_path, margin=2)["gated"] == "equivalent"
+    make(seeds=[2], status="failed", non_finite={"layer": None, "step": 3, "remedy": "lower the rate"})
+    assert outcomes(tmp_path, margin=2)["gated"] == "inconclusive"
 
 
 def test_a_path_counts_by_what_it_holds(make, tmp_path):

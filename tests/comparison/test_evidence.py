@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import datasets
-from tests.commands import checkpoint, record, train
+from tests.commands import checkpoint, losses, record, train
 from tests.numerics import faulty
 from tests.recording.loops import Net, batch
 from vitmask import swap_attention, watch
@@ -64,6 +64,43 @@ def test_the_clock_stopped_one_run(backend, tmp_path):
     train(tmp_path / "a", *SMALL)
     train(tmp_path / "b", *SMALL, f"attention={backend}", "+trainer.max_time={milliseconds:1}")
     assert_answer(tmp_path, "unknown", "It ended at step 1, and sdpa at step 2.")
+
+
+def test_early_stopping_may_end_two_arms_apart(tmp_path):
+    never_better = ["callbacks=early_stopping", "callbacks.early_stopping.min_delta=100"]
+    recipe = [
+        *SMALL[:2],
+        "trainer.max_steps=6",
+        "trainer.val_check_interval=1",
+        "trainer.limit_val_batches=1",
+    ]
+    plain = train(tmp_path / "change" / "a", *recipe)
+    stopped = train(tmp_path / "change" / "b", *recipe, *never_better)
+    assert record(stopped)["last_step"] < record(plain)["last_step"]
+    assert_answer(tmp_path / "change", "variant", "meant to differ")
+
+    def as_reference(callbacks, max_time=None):
+        about = record(plain)
+        about["config"] |= {"attention": {"name": "reference"}, "callbacks": callbacks}
+        (plain / "run.json").write_text(json.dumps(about))
+        about = record(stopped)
+        about["config"]["trainer"]["max_time"] = max_time
+        (stopped / "run.json").write_text(json.dumps(about))
+
+    as_reference({})
+    assert_answer(tmp_path, "unknown", "It ended at step 6")
+    as_reference(callbacks := record(stopped)["config"]["callbacks"])
+    assert_answer(tmp_path, "luck", "the same computation")
+    as_reference(callbacks, max_time="00:00:00:01")
+    assert_answer(tmp_path, "unknown", "It ended at step 6")
+
+
+def test_another_split_of_the_batch_draws_other_dropout(tmp_path):
+    recipe = [*SMALL, "model.drop_rate=0.5", "model.drop_path_rate=0.5", "model.proj_drop_rate=0.5"]
+    whole = train(tmp_path / "a", *recipe)
+    split = train(tmp_path / "b", *recipe, "attention=reference", "trainer.accumulate_grad_batches=2")
+    assert losses(split) != pytest.approx(losses(whole), rel=1e-3)
+    assert_answer(tmp_path, "luck", "the same computation")
 
 
 def test_a_best_value_of_its_own_makes_a_variant(tmp_path):
@@ -138,7 +175,8 @@ def reordered(done, model, *_):
         ({}, "luck", "amplified rounding"),
         ({"change": reordered}, "unknown", "Its first weights differ"),
         ({"change": lambda done, model, group, x, y: x.mul_(2)}, "unknown", "Its first batch differs"),
-        ({"change": lambda done, model, group, x, y: y.zero_()}, "unknown", "Its first losses differ"),
+        ({"change": lambda done, model, group, x, y: y.copy_(y.roll(1))}, "unknown", "another gradient"),
+        ({"change": lambda done, model, group, x, y: done == 2 and y.zero_()}, "unknown", "Its first losses"),
         (
             {"change": lambda done, model, group, x, y: done == 5 and x[-1].zero_()},
             "unknown",

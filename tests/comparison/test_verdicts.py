@@ -13,7 +13,9 @@ import pytest
 from tests.commands import assert_same_run, custom, record, rows, train
 from tests.comparison.test_evidence import assert_short
 from vitmask.cli.main import main
+from vitmask.comparison.costs import Costs
 from vitmask.comparison.report import as_json
+from vitmask.comparison.tables import as_markdown, print_comparison, results_of
 from vitmask.comparison.verdicts import compare
 from vitmask.errors import RunError
 
@@ -259,6 +261,14 @@ def test_a_log_that_was_cut_short_does_not_pass_an_early_score_for_the_last(make
     found = compared(tmp_path)
     assert found["backends"]["sdpa"]["top1"] == record(real)["result"]["val/top1"] != 11.8
     assert "cut short" in found["notes"][0]
+
+
+def test_copies_of_training_images_stand_beside_the_score(make, real, tmp_path, capfd):
+    make("sdpa", 0, data=record(real)["data"] | {"copies": 1234})
+    print_comparison(comparison := compare([tmp_path]))
+    assert re.search(r"80\.00 .* 1,234", capfd.readouterr().out)
+    assert "| 80.00 | 1,234 |" in as_markdown(results_of(comparison, Costs.of(comparison)))
+    assert each("copies", tmp_path) == {"sdpa": 1234}
 
 
 def test_lost_probes_are_noted(make, tmp_path):

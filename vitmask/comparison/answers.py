@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from vitmask.comparison.evidence import Discrepancy
+from vitmask.comparison.evidence import Discrepancy, draws_anew
 from vitmask.comparison.findings import Finding
 from vitmask.comparison.runs import Run
 from vitmask.comparison.statistics import ERROR_RATE, MAX_SEEDS
@@ -51,19 +51,22 @@ _DISCREPANCIES = {
         "Its first losses differ from those of {baseline} by more than rounding.",
         "Compare their labels, losses and dropout.",
     ),
+    "first gradient": (
+        "At the first step, its loss has another gradient than that of {baseline}.",
+        "Compare their labels, losses and dropout.",
+    ),
+    "steady gap": (
+        "It looks like the same computation, but so steady a gap is rare by luck.",
+        "If more seeds keep it, look outside the attention.",
+    ),
 }
 _OBSTACLES = {
     "unfinished": "It has no finished run with a val/top1.",
     "unpaired": "It has no finished run with the same seed as one of {baseline}.",
     "other images": "It was scored on other images than {baseline}, so the scores cannot be compared.",
-    "diverged": "Some of its runs went non-finite, so the rest would flatter it.",
+    "diverged": "A run of it or of {baseline} went non-finite, so the other seeds would flatter that arm.",
     "nothing learned": "Nothing was learned: it and {baseline} both score as guessing does.",
 }
-
-
-def answer_of(verdict: Verdict) -> str:
-    """One word: non-finite, unknown, bug, precision, baseline, luck or variant."""
-    return verdict.evidence.answer
 
 
 def summary_of(verdict: Verdict) -> str:
@@ -89,7 +92,7 @@ def summary_of(verdict: Verdict) -> str:
         remedy = (
             "Log val/top1 in percent." if is_fraction else "Train longer, or check the labels and the rate."
         )
-        return f"{found} It scores {top1:.2f}%, as a constant guess would, so nothing was learned. {remedy}"
+        return f"{found} It scores {top1:.2f}%, as guessing could, so nothing was learned. {remedy}"
     return " ".join(filter(None, (found, _effect(verdict), _conclusion(verdict))))
 
 
@@ -123,7 +126,7 @@ def explain_outcome(verdict: Verdict, margin: float) -> str:
         return _OBSTACLES[verdict.obstacle].format(baseline=baseline)
     doubt = "One seed cannot tell" if len(verdict.pairs) == 1 else "The gap may be luck"
     more = f"{'Over' if verdict.seeds_needed == MAX_SEEDS else 'About'} {verdict.seeds_needed} seeds in all"
-    how = "" if verdict.runs[0].is_watched else ", and sweep.max_seeds adds them"
+    how = ", and sweep.max_seeds adds them" * verdict.sweep_adds_seeds
     return {
         "equivalent": f"Its top-1 is within {margin:g} points of {baseline}'s.",
         "better": f"Its top-1 is higher than {baseline}'s by more than luck explains.",
@@ -169,31 +172,32 @@ def _effect(verdict: Verdict) -> str:
 
 def _conclusion(verdict: Verdict) -> str:
     """What to make of the score of a sound arm."""
-    answer, run = answer_of(verdict), verdict.runs[0]
+    answer, run = verdict.answer, verdict.runs[0]
     if answer == "baseline":
         return ""
-    if verdict.top1 is None:
-        alike = {"other images": "Score both on the same.", "unpaired": "Train both on the same seeds."}
-        return alike.get(verdict.obstacle or "", "")
-    is_settled = verdict.outcome in ("better", "worse")
+    if verdict.top1 is None or verdict.obstacle:
+        return {
+            "other images": "Score both on the same images.",
+            "unpaired": "Train both on the same seeds.",
+            "diverged": "A run of the baseline went non-finite, so there is no outcome.",
+        }.get(verdict.obstacle or "", "")
     if answer == "luck":
         if verdict.baseline and verdict.baseline.evidence.verdict == "precision":
             return "The baseline loses precision, so there is nothing to fix in this one."
         if verdict.top1.difference.mean == 0:
             return "There is nothing to fix."
-        if is_settled:
-            return "So steady a gap is rare by luck: add seeds to be sure."
-        cause = "rounding, or another draw of dropout" if run.attention_dropout else "amplified rounding"
+        is_redrawn = any(draws_anew(*pair) for pair in verdict.pairs)
+        cause = "rounding, or another draw of dropout" if is_redrawn else "amplified rounding"
         return f"That is {cause}, so there is nothing to fix."
     if verdict.outcome != "inconclusive":
-        return "That is more than luck." if is_settled else "That is within the margin."
+        return "That is within the margin." if verdict.outcome == "equivalent" else "That is more than luck."
     if verdict.loss_outcome or run.is_evaluation:
         return _by_loss(verdict)
     if len(verdict.pairs) == 1:
         return "One seed cannot tell that from luck, so train three."
     if (needed := verdict.seeds_needed) in (None, MAX_SEEDS):
         return "That may be luck, and it would take a steadier recipe to tell."
-    how = f"about {needed} seeds" if run.is_watched else f"sweep.max_seeds={needed}"
+    how = f"sweep.max_seeds={needed}" if verdict.sweep_adds_seeds else f"about {needed} seeds"
     return f"That may be luck, and {how} should settle it."
 
 

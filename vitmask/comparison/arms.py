@@ -1,12 +1,12 @@
 """Sorting runs into arms, and arms into groups that each have a baseline.
 
-An arm is the runs that differ only by seed. All arms are one group, unless a number such as the learning rate
-is swept beside something else. Then each of its values has a group.
+An arm is the runs that differ only by seed. All arms are one group, unless a setting is swept beside the
+backend, or a number beside anything else. Then each of its values has a group.
 """
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from vitmask.comparison.labels import Identity, as_override, identify, is_number, runs_by
 from vitmask.comparison.runs import Omission, Run
@@ -17,15 +17,8 @@ from vitmask.settings.keys import differing_keys
 Pair = tuple[Run, Run]  # an arm's run, and the baseline's with the same seed
 
 _USUAL_BASELINES = ("stock", "sdpa", "baseline", "masked_safe", "reference")
-_SOURCES = ("data.root", "from_run")  # no part of a recipe, but they decide what is learned
+_SOURCES = ("data.root", "from_run", "callbacks.")  # no part of a recipe, but they decide what is learned
 _ONLY_FOR_SCORING = ("data.sample_val_images", "data.val_split", "trainer.limit_val_batches")
-
-
-class Change(NamedTuple):
-    """An arm's value of a config key, and the baseline's."""
-
-    ours: Any
-    theirs: Any
 
 
 @dataclass(frozen=True)
@@ -46,10 +39,9 @@ class Group:
         theirs = {} if arm == self.baseline else self.finished(self.baseline)
         return [(run, theirs[seed]) for seed, run in self.finished(arm).items() if seed in theirs]
 
-    def changes(self, arm: str) -> dict[str, Change]:
+    def changes(self, arm: str) -> list[str]:
         """The keys besides attention in which an arm differs from the baseline."""
-        ours, theirs = (self._settings(each) for each in (arm, self.baseline or arm))
-        return {key: Change(ours.get(key), theirs.get(key)) for key in differing_keys(ours, theirs)}
+        return differing_keys(self._settings(arm), self._settings(self.baseline or arm))
 
     def is_meant_to_differ(self, arm: str) -> bool:
         """Whether a change alters what it learns. Compiling it, say, should not."""
@@ -57,7 +49,8 @@ class Group:
         recipe = {key for run in runs for key in run.setting()} | {
             run.tuning.key for run in runs if run.tuning
         }
-        return any(key in (*recipe, *_SOURCES) and key not in _ONLY_FOR_SCORING for key in self.changes(arm))
+        changes = set(self.changes(arm)).difference(_ONLY_FOR_SCORING)
+        return any(key in recipe or key.startswith(_SOURCES) for key in changes)
 
     def _settings(self, arm: str) -> dict[str, Any]:
         tuning = self.arms[arm][0].tuning
@@ -105,7 +98,7 @@ def _asked_for(identities: dict[Run, Identity], asked: str) -> set[Run]:
 def _shared_keys(identities: dict[Run, Identity], baseline: Identity) -> list[str]:
     """The keys that the baseline has at every value, and some other arm at several.
 
-    They are numbers, or else go with the seed, so that no pair could have two values of them.
+    Beside the backend, any key may be one. Otherwise it is a number, or goes with the seed.
     """
 
     def values(key: str, runs: list[Run]) -> set[str]:
@@ -116,7 +109,8 @@ def _shared_keys(identities: dict[Run, Identity], baseline: Identity) -> list[st
     keys = [
         key
         for key in baseline.typed
-        if all(is_number(value := identities[run].typed[key]) or value is None for run in started)
+        if baseline.names_backend
+        or all(is_number(value := identities[run].typed[key]) or value is None for run in started)
         or all(len(values(key, runs)) == 1 for runs in by_seed)
     ]
     lines = runs_by(identities, lambda run: identities[run].label(keys))
@@ -176,7 +170,7 @@ def _choose_baseline(arms: dict[str, list[Run]]) -> str | None:
             (stem not in _USUAL_BASELINES, place, backend not in _USUAL_BASELINES),
             min(run.record["job"] for run in runs),
             backend,
-            sum(value is not None for value in runs[0].setting().values()),
+            label.count("="),
             min(run.record["created"] for run in runs),
             label,
         )

@@ -58,6 +58,8 @@ class Discrepancy(NamedTuple):
         "batches",
         "no losses",
         "first losses",
+        "first gradient",
+        "steady gap",
     ]
     run: Run
     other: Run | None = None
@@ -78,13 +80,6 @@ class Evidence(NamedTuple):
     @property
     def place(self) -> Place:
         return self.finding.place
-
-    @property
-    def is_softmax(self) -> bool:
-        """Whether the arm is softmax attention within rounding, and nothing else sets it apart."""
-        return (
-            self.verdict == "rounding" and self.place.judged_against == "softmax" and not self.discrepancies
-        )
 
 
 def judge_numerics(group: Group) -> dict[str, Evidence]:
@@ -124,6 +119,13 @@ def judge_numerics(group: Group) -> dict[str, Evidence]:
     return evidence
 
 
+def draws_anew(ours: Run, theirs: Run) -> bool:
+    """Whether two runs with the same dropout draw other masks, as two kernels or two splits of a batch do."""
+    if ours.attention_dropout != theirs.attention_dropout:
+        return False
+    return bool(ours.attention_dropout) or ours.dropout_draws() != theirs.dropout_draws()
+
+
 def _needs_no_probe(run: Run) -> bool:
     """Whether it was only scored, or is the trainer's `stock` on a model with no attention to judge."""
     return not run.failed and (run.is_evaluation or (run.has_nothing_to_probe and not run.is_watched))
@@ -152,14 +154,21 @@ def _unfair(
         if len(values - {None}) > 1 and not any(key.startswith(keys) for key in chosen):
             yield Discrepancy("input", runs[0], baseline[0], name)
     for ours, theirs in pairs:
-        is_cut = any(run.last_step < (run.record["steps"] or 0) for run in (ours, theirs))
-        if ours.last_step != theirs.last_step and (is_cut or not changes):
+        if ours.last_step != theirs.last_step and not _may_end_apart(ours, theirs, changes):
             yield Discrepancy("steps", ours, theirs)
         if ours.is_watched and not changes:  # the trainer has these in its config
             for kind in ("precision", "optimizer"):
                 if len({ours.record[kind], theirs.record[kind]} - {None}) > 1:
                     yield Discrepancy(kind, ours, theirs)
     yield from (gap for run in runs for gap in _missed_by_probes(run))
+
+
+def _may_end_apart(ours: Run, theirs: Run, changes: Collection[str]) -> bool:
+    """Whether a setting chose their lengths, or early stopping that both have or that is the change."""
+    if not (early := [run for run in (ours, theirs) if run.stopped_early]):
+        return bool(changes)
+    is_fair = ours.callbacks() == theirs.callbacks() or any(key.startswith("callbacks.") for key in changes)
+    return is_fair and all(run.has_early_stopping for run in early)
 
 
 def _against_luck(own: Finding, baseline: Finding, pairs: list[Pair]) -> Iterator[Discrepancy]:
@@ -178,11 +187,11 @@ def _against_luck(own: Finding, baseline: Finding, pairs: list[Pair]) -> Iterato
             yield Discrepancy("callbacks", ours, theirs)
         if start := _other_start(ours, theirs):
             yield start
-        # At the same rate, two kernels still drop different weights, and so draw differently from then on.
-        draws_anew = bool(ours.attention_dropout) and ours.attention_dropout == theirs.attention_dropout
-        yield from _other_loop(ours, theirs, draws_anew=draws_anew)
-        if draws_anew or ours.is_control or theirs.is_control:
+        yield from _other_loop(ours, theirs)
+        if draws_anew(ours, theirs) or ours.is_control or theirs.is_control:
             continue  # a control differs by one rounding, however fast that grows
+        if _excess_gap(ours, theirs, "gradient"):  # an untrained model has much the same loss on any labels
+            yield Discrepancy("first gradient", ours, theirs)
         steps = np.intersect1d(ours.steps, theirs.steps)
         steps = steps[: max(1, np.count_nonzero(steps <= ours.record["first_step"] + _EARLY_STEPS))]
         allowed = _allowed((ours, theirs), *_LOSS_TOLERANCE)
@@ -219,16 +228,15 @@ def _other_start(ours: Run, theirs: Run) -> Discrepancy | None:
     return None
 
 
-def _other_loop(ours: Run, theirs: Run, *, draws_anew: bool) -> Iterator[Discrepancy]:
+def _other_loop(ours: Run, theirs: Run) -> Iterator[Discrepancy]:
     """Where two watched loops took other batches or optimiser settings, as their probes noted them."""
     noted = {row["step"]: row for row in theirs.probes if "batch" in row}
     for row in (row for row in ours.probes if "batch" in row and row["step"] in noted):
         other = noted[row["step"]]
         if len({row["optimizer"], other["optimizer"]} - {None}) > 1:
             yield Discrepancy("schedule", ours, theirs, row["step"])
-        if not draws_anew and not math.isclose(
-            row["batch"] or 0, other["batch"] or 0, rel_tol=_BATCH_TOLERANCE
-        ):
+        is_same_batch = math.isclose(row["batch"] or 0, other["batch"] or 0, rel_tol=_BATCH_TOLERANCE)
+        if not is_same_batch and not draws_anew(ours, theirs):  # dropout and shuffling may share a generator
             yield Discrepancy("batches", ours, theirs, row["step"])
 
 
@@ -236,14 +244,18 @@ def _other_output(runs: list[Run], baseline: list[Run]) -> Finding | None:
     """Probes see only the attention calls. A model that differs around them shows in its first output."""
     for run, other in ((run, other) for run in runs for other in baseline if run.seed == other.seed):
         is_same_model = run.inputs()["model code"] == other.inputs()["model code"]
-        if not is_same_model or _other_start(run, other):
-            continue
-        ours, right = ((each.record["start"] or {}).get("output") for each in (run, other))
-        if ours and right and len(ours) == len(right) and None not in (*ours, *right):
-            gap = math.dist(ours, right) / (math.hypot(*right) or math.inf)
-            if gap > _allowed((run, other), *_OUTPUT_TOLERANCE):
-                return Finding("other output", run, other=other, size=gap)
+        if is_same_model and not _other_start(run, other) and (gap := _excess_gap(run, other, "output")):
+            return Finding("other output", run, other=other, size=gap)
     return None
+
+
+def _excess_gap(run: Run, other: Run, part: str) -> float | None:
+    """The relative gap in a part of their first passes, if both recorded it and it is more than rounding."""
+    ours, right = ((each.record["start"] or {}).get(part) for each in (run, other))
+    if not (ours and right) or len(ours) != len(right) or None in (*ours, *right):
+        return None
+    gap = math.dist(ours, right) / (math.hypot(*right) or math.inf)
+    return gap if gap > _allowed((run, other), *_OUTPUT_TOLERANCE) else None
 
 
 def _other_scale(runs: list[Run], baseline: list[Run]) -> tuple[Reading, Reading] | None:

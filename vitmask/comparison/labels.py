@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vitmask.comparison.runs import Run
-from vitmask.runs.commands import key_of, written
+from vitmask.runs.commands import written
 from vitmask.runs.directory import relocated_config
 from vitmask.settings.attention import backend_title, title_options
 from vitmask.settings.keys import differing_keys, flatten
@@ -35,6 +35,7 @@ class Identity:
     names_backend: bool  # whether the backends differ
     settings: Settings  # of the keys in which the runs differ
     typed: Settings  # the same, with a choice such as `augment=standard` in place of the keys that it sets
+    usual: Settings  # the value of each of those that goes without saying
     suffix: str = ""  # `@hash`, where runs with the same settings had other data, weights or model code
 
     def label(self, without: Container[str] = ()) -> str:
@@ -43,7 +44,7 @@ class Identity:
         parts = [
             as_override(key, value)
             for key, value in self.typed.items()
-            if key not in without and value is not None
+            if key not in without and value != self.usual[key]
         ]
         return " ".join([backend] * (self.names_backend or not parts) + parts) + self.suffix
 
@@ -68,8 +69,9 @@ def identify(runs: list[Run], unstarted: Sequence[Run] = ()) -> dict[Run, Identi
     if runs[0].is_evaluation:  # the attention usually follows the weights
         by_weights = runs_by(runs, lambda run: settings[run].get("model.weights")).values()
         names_backend = any(len({backends[run] for run in alike}) > 1 for alike in by_weights)
+    usual = _usual({run: typed[run] for run in runs})
     found = {
-        run: Identity(run.config["attention"], backends[run], names_backend, settings[run], typed[run])
+        run: Identity(run.config["attention"], backends[run], names_backend, settings[run], typed[run], usual)
         for run in (*runs, *unstarted)
     }
     for alike in runs_by(runs, lambda run: found[run].label()).values():
@@ -133,10 +135,7 @@ def _settings(runs: list[Run], backends: dict[Run, str]) -> dict[Run, Settings]:
 
 def _as_typed(runs: list[Run], settings: dict[Run, Settings]) -> dict[Run, Settings]:
     """The settings, in which a config group's choice stands for the keys that vary just as it does."""
-    commands: dict[Run, list[str]] = {
-        run: [] if run.is_watched else run.record["command"] for run in settings
-    }
-    overrides = {run: {key_of(part): part.partition("=")[2] for part in commands[run]} for run in settings}
+    overrides = {run: run.overrides() for run in settings}
     typed_keys = {key for own in overrides.values() for key in own}
 
     def stand_for(group: str, own: dict[Run, Settings]) -> dict[Run, Settings]:
@@ -151,6 +150,15 @@ def _as_typed(runs: list[Run], settings: dict[Run, Settings]) -> dict[Run, Setti
     for group in _CHOICES:
         settings = stand_for(group, settings)
     return settings
+
+
+def _usual(settings: dict[Run, Settings]) -> Settings:
+    """Each key's value in the runs that left it alone, if they agree. Otherwise, None."""
+    usual: Settings = {}
+    for key in next(iter(settings.values())):
+        values = [own[key] for run, own in settings.items() if key not in run.overrides()]
+        usual[key] = values[0] if values and values.count(values[0]) == len(values) else None
+    return usual
 
 
 def _shortened(settings: dict[Run, Settings]) -> dict[Run, Settings]:

@@ -53,7 +53,7 @@ def obstacle_to(group: Group, arm: str) -> Obstacle | None:
         images = [(run.inputs()["validation data"], run.final.get("val/count")) for run in pair]
         if any(len(set(facts) - {None}) > 1 for facts in zip(*images, strict=True)):
             return "other images"
-    if any(run.diverged for run in group.arms[arm]):
+    if any(run.diverged for each in (arm, group.baseline or arm) for run in group.arms[each]):
         return "diverged"
     return "nothing learned" if all(at_chance(list(runs)) for runs in zip(*pairs, strict=True)) else None
 

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from vitmask.comparison import tables
-from vitmask.comparison.answers import answer_of, summary_of
+from vitmask.comparison.answers import summary_of
 from vitmask.comparison.figures.style import Plot, styled
 from vitmask.comparison.report import as_png
 from vitmask.comparison.verdicts import Comparison
@@ -39,8 +39,8 @@ def publish(comparison: Comparison, plots: list[Plot], folder: Path) -> None:
     logger = logger_of(comparison)
     where = {"entity": logger.get("entity"), "group": logger.get("group")}
     rows = [
-        {"backend": verdict.name, "answer": answer_of(verdict), "summary": summary_of(verdict)}
-        | {column: cell for column, cell in tables.row_of(verdict).items() if column != "backend"}
+        {"backend": verdict.name, "answer": verdict.answer, "summary": summary_of(verdict)}
+        | {column: cell for column, cell in tables.row_of(verdict).items() if column != "arm"}
         for verdict in comparison.verdicts
     ]
     project = project_name(logger.get("project"))

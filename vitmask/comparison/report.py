@@ -97,7 +97,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 def _entry(verdict: Verdict, margin: float, cost: Costs) -> dict[str, Any]:
     tuning, evidence, speed = verdict.runs[0].tuning, verdict.evidence, cost.speed(verdict)
     return {
-        "answer": answers.answer_of(verdict),
+        "answer": verdict.answer,
         "summary": answers.summary_of(verdict),
         "numerics": evidence.verdict,
         "outcome": verdict.outcome,
@@ -113,6 +113,7 @@ def _entry(verdict: Verdict, margin: float, cost: Costs) -> dict[str, Any]:
         "seeds": verdict.seeds,
         "seeds_needed": verdict.seeds_needed,
         "top1": verdict.mean("val/top1"),
+        "copies": verdict.copies,
         "top1_difference": verdict.top1 and asdict(verdict.top1.difference),
         "val_loss": verdict.mean("val/loss"),
         "val_loss_difference": verdict.val_loss and asdict(verdict.val_loss),

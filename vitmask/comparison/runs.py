@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vitmask.errors import RunError
+from vitmask.runs.commands import key_of
 from vitmask.runs.directory import Record, RunDirectory, relocated_config
 from vitmask.runs.logs import Row
 from vitmask.runs.resuming import recipe_of
@@ -90,6 +91,16 @@ class Run:
         return {site["dropout_p"] for row in self.probes[:1] for site in row["sites"].values()} - {0}
 
     @property
+    def stopped_early(self) -> bool:
+        return self.has_ended and self.last_step < (self.record["steps"] or 0)
+
+    @property
+    def has_early_stopping(self) -> bool:
+        """Whether its scores may end it, and the clock may not."""
+        has_callback = any(str(value).endswith("EarlyStopping") for value in self.callbacks().values())
+        return has_callback and not self.config["trainer"]["max_time"]
+
+    @property
     def started(self) -> bool:
         """False for a sweep's job that failed before it reached a device."""
         return self.record["devices"] is not None
@@ -137,6 +148,19 @@ class Run:
 
     def losses_at(self, steps: np.ndarray) -> np.ndarray:
         return self.losses[np.searchsorted(self.steps, steps)]
+
+    def overrides(self) -> dict[str, str]:
+        """The keys that its command sets, with their values as they were typed."""
+        command = [] if self.is_watched else self.record["command"]
+        return {key_of(part): part.partition("=")[2] for part in command}
+
+    def dropout_draws(self) -> list[Any] | None:
+        """What decides the masks of a dropout or drop path in `model`, besides the seed. None without one."""
+        if self.is_watched or not any("drop" in key and rate for key, rate in self.config["model"].items()):
+            return None
+        devices, trainer = self.record["devices"], self.config["trainer"]
+        ranks = devices["per_node"] * devices["nodes"]
+        return [devices["type"], ranks, trainer["accumulate_grad_batches"], trainer["compile"]]
 
     def callbacks(self) -> dict[str, Any]:
         """The keys of its `callbacks` section, with paths into its own directory made relative."""

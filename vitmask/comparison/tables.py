@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vitmask.comparison import costs
-from vitmask.comparison.answers import answer_of, explain_method, explain_outcome, summary_of
+from vitmask.comparison.answers import explain_method, summary_of
 from vitmask.comparison.costs import Costs, Spread
 from vitmask.comparison.statistics import MAX_SEEDS, Difference
 from vitmask.comparison.verdicts import Comparison, Verdict
@@ -22,6 +22,7 @@ TONES |= dict.fromkeys(("bug", "different", "non-finite", "worse"), "red") | {"p
 _MINUS = "\N{MINUS SIGN}"
 _WIDTH = 80
 _INDENT = " " * 12
+_COPIES = "Copies are validation images that were trained on too, which flatters top-1."
 _SPEED_DOUBTS = {
     "devices": "the runs had different devices or threads",
     "load": "the runs shared the machine with different loads",
@@ -48,7 +49,7 @@ class Results(NamedTuple):
 
     columns: dict[str, list[str]]  # the cells under each heading
     words: int  # so many columns hold words, and the rest numbers
-    footnote: str
+    footnotes: list[str]
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
@@ -63,12 +64,13 @@ def results_of(comparison: Comparison, cost: Costs) -> Results:
     words = {
         **({"Arm": labels} if is_trained else _under_its_key("Arm", labels)),
         **_under_its_key("Setting", [" ".join(verdict.group.title.split()) for verdict in verdicts]),
-        "Answer": [answer_of(verdict) for verdict in verdicts if is_trained],
+        "Answer": [verdict.answer for verdict in verdicts if is_trained],
         "Outcome": [verdict.outcome for verdict in verdicts if is_trained],
     }
     numbers = {
         "Seeds": [str(len(verdict.scores("val/top1"))) for verdict in verdicts if is_trained],
         "Top-1, %": [_with_deviation(_score(verdict, "top1"), ".2f") for verdict in verdicts],
+        "Copies": [_number(verdict.copies or None, ",.0f") for verdict in verdicts],
         "Difference": [
             typeset(verdict.top1.difference) if verdict.top1 and is_trained else "" for verdict in verdicts
         ],
@@ -82,15 +84,17 @@ def results_of(comparison: Comparison, cost: Costs) -> Results:
         "Peak MB": [_number(costs.peak_memory(verdict), ",.0f") for verdict in verdicts],
     }
     columns = {heading: cells for heading, cells in (words | numbers).items() if any(cells)}
-    footnote = f"† Do not rank by it: {_SPEED_DOUBTS[cost.doubt]}." if cost.doubt and speed in columns else ""
-    return Results(columns, len(words.keys() & columns), footnote)
+    footnotes = [_COPIES] * ("Copies" in columns)
+    if cost.doubt and speed in columns:
+        footnotes.append(f"† Do not rank by it: {_SPEED_DOUBTS[cost.doubt]}.")
+    return Results(columns, len(words.keys() & columns), footnotes)
 
 
 def row_of(verdict: Verdict) -> dict[str, str]:
     """A verdict's cells by column, as the terminal, the report and W&B show them."""
     top1 = verdict.mean("val/top1")
     return {
-        "backend": verdict.label,
+        "arm": verdict.label,
         "numerics": verdict.evidence.verdict,
         "outcome": verdict.outcome,
         "top-1": "" if top1 is None else f"{top1:.2f}",
@@ -135,7 +139,7 @@ def as_markdown(results: Results) -> str:
         for row in (results.columns, *results.rows)
     ]
     table = "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))
-    return f"{table}\n{results.footnote}\n" if results.footnote else table
+    return table + "".join(f"\n{footnote}\n" for footnote in results.footnotes)
 
 
 def as_latex(results: Results) -> str:
@@ -144,7 +148,9 @@ def as_latex(results: Results) -> str:
         " & ".join(cell.translate(escapes) for cell in cells) + r" \\"
         for cells in (results.columns, *results.rows)
     )
-    footnote = rf"\multicolumn{{{count}}}{{l}}{{{results.footnote.translate(escapes)}}} \\"
+    footnotes = [
+        rf"\multicolumn{{{count}}}{{l}}{{{text.translate(escapes)}}} \\" for text in results.footnotes
+    ]
     alignment = "l" * results.words + "r" * (count - results.words)
     opening = [
         r"% Needs \usepackage{booktabs}.",
@@ -152,7 +158,7 @@ def as_latex(results: Results) -> str:
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
     ]
-    closing = [r"\bottomrule", *[footnote] * bool(results.footnote), r"\end{tabular}\endgroup", ""]
+    closing = [r"\bottomrule", *footnotes, r"\end{tabular}\endgroup", ""]
     return "\n".join([*opening, headings, r"\midrule", *rows, *closing])
 
 
@@ -176,7 +182,7 @@ def _print_verdicts(comparison: Comparison) -> None:
         if group.title:
             _paragraph(group.title, "bold underline")
         for verdict in (verdicts := comparison.within(group)):
-            answer = answer_of(verdict)
+            answer = verdict.answer
             word = Text(answer.ljust(len(_INDENT)), f"bold {TONES.get(answer, '')}")
             console.print(word + Text(printable(verdict.arm), "bold not dim default"), width=_width())
             _paragraph(summary_of(verdict), indent=_INDENT)
@@ -185,16 +191,15 @@ def _print_verdicts(comparison: Comparison) -> None:
         columns = {heading: [row[heading] for row in rows] for heading in rows[0] if heading != "in val loss"}
         if len(set(map(costs.flops, comparison.verdicts)) - {None}) > 1:
             columns[unit] = [_number(costs.flops(verdict), ",.2f", size) for verdict in verdicts]
+        if any(verdict.copies for verdict in verdicts):
+            columns["copies"] = [f"{verdict.copies:,}" for verdict in verdicts]
         _print_table(columns, 1)
     say("")
-    for verdict in comparison.verdicts:
-        if verdict.outcome == "inconclusive" and verdict.pairs and not verdict.can_settle:
-            _paragraph(f"{verdict.name}: {explain_outcome(verdict, comparison.margin)}")
     still_open = [verdict for verdict in comparison.verdicts if verdict.can_settle]
     if any(len(verdict.pairs) == 1 for verdict in still_open):
         _paragraph("One seed is enough for an answer. An outcome takes three or more.")
     elif needed := max((verdict.seeds_needed or 0 for verdict in still_open), default=0):
-        how = "" if still_open[0].runs[0].is_watched else " sweep.max_seeds adds them."
+        how = " sweep.max_seeds adds them." * still_open[0].sweep_adds_seeds
         about = "over" if needed == MAX_SEEDS else "about"
         _paragraph(f"To settle every outcome would take {about} {needed:,} seeds in all.{how}")
     _paragraph(explain_method(comparison))
@@ -247,7 +252,7 @@ def _unrounded(verdict: Verdict, cost: Costs) -> dict[str, Any]:
     return {
         "backend": verdict.label,
         "group": verdict.group.title,
-        "answer": answer_of(verdict),
+        "answer": verdict.answer,
         "outcome": verdict.outcome,
         "seeds": len(verdict.scores("val/top1")),
         "top1_mean": top1[0],
@@ -261,6 +266,7 @@ def _unrounded(verdict: Verdict, cost: Costs) -> dict[str, Any]:
         "flops": costs.flops(verdict),
         "images_per_second_std": speed[1],
         "speeds_compare": cost.speeds_compare,
+        "copies": verdict.copies,
     }
 
 

@@ -1,5 +1,6 @@
 """`compare`: from run directories to a verdict on each arm. Start reading here."""
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vitmask.comparison.arms import Change, Group, Pair, group_runs
+from vitmask.comparison.arms import Group, Pair, group_runs
 from vitmask.comparison.best_of import keep_best
-from vitmask.comparison.evidence import Evidence, judge_numerics
+from vitmask.comparison.evidence import Discrepancy, Evidence, draws_anew, judge_numerics
 from vitmask.comparison.labels import as_override
 from vitmask.comparison.looks import look_of
 from vitmask.comparison.outcomes import Obstacle, at_chance, judge_outcomes, obstacle_to
 from vitmask.comparison.runs import Omission, Run, load_runs
-from vitmask.comparison.statistics import Criteria, Difference, Outcome
+from vitmask.comparison.statistics import MAX_SEEDS, Criteria, Difference, Outcome
 from vitmask.errors import RunError
 from vitmask.settings.keys import DEFAULTS, differing_keys, flatten
 from vitmask.terminal import some_of
@@ -67,16 +68,12 @@ class Verdict:
         return self.arm == self.group.baseline
 
     @property
+    def answer(self) -> str:
+        return self.evidence.answer
+
+    @property
     def outcome(self) -> str:
         return "baseline" if self.is_baseline else self.top1.verdict if self.top1 else "inconclusive"
-
-    @property
-    def changes(self) -> dict[str, Change]:
-        return self.group.changes(self.arm)
-
-    @property
-    def is_meant_to_differ(self) -> bool:
-        return self.group.is_meant_to_differ(self.arm)
 
     @property
     def obstacle(self) -> Obstacle | None:
@@ -101,7 +98,15 @@ class Verdict:
     @property
     def seeds_needed(self) -> int | None:
         """About how many seeds in all would settle an inconclusive outcome, if more can."""
-        return self.top1.seeds_needed if self.top1 else None
+        judged = self.top1.seeds_needed if self.top1 else None
+        if judged and self.runs[0].tuning:  # a third of the seeds go to choosing the value
+            return min(math.ceil(1.5 * judged), MAX_SEEDS)
+        return judged
+
+    @property
+    def sweep_adds_seeds(self) -> bool:
+        """Whether `sweep.max_seeds` would go on until this outcome is settled."""
+        return not (self.runs[0].is_watched or self.runs[0].tuning)
 
     @property
     def can_settle(self) -> bool:
@@ -112,6 +117,11 @@ class Verdict:
         """What it crashed with, if none of its runs finished."""
         errors = [run.record["error"] or "" for run in self.runs if run.failed]
         return errors[0] if errors and not self.group.finished(self.arm) else None
+
+    @property
+    def copies(self) -> int:
+        """How many of its validation images it was trained on too."""
+        return max(run.record["data"].get("copies") or 0 for run in self.runs)
 
     def scores(self, metric: str) -> list[float]:
         """The final value of a validation metric in each finished run."""
@@ -211,13 +221,14 @@ def compare(
 
 def _judge(group: Group, criteria: Criteria) -> list[Verdict]:
     evidence = judge_numerics(group)
-    # With attention dropout, kernels drop different weights, which is more than rounding.
-    alike = [
-        arm
-        for arm, runs in group.arms.items()
-        if evidence[arm].answer == "luck" and not runs[0].attention_dropout
-    ]
+    lucky = [arm for arm in group.arms if evidence[arm].answer == "luck"]
+    alike = [arm for arm in lucky if not any(draws_anew(*pair) for pair in group.pairs(arm))]
     outcomes = judge_outcomes(group, alike, criteria)
+    for arm in lucky:  # a gap that is more than luck needs a cause, such as a baseline that loses precision
+        is_apart = arm in outcomes and outcomes[arm][0].verdict in ("better", "worse")
+        if is_apart and evidence[group.baseline or ""].answer != "precision":
+            gap = Discrepancy("steady gap", group.arms[arm][0])
+            evidence[arm] = Evidence("unknown", evidence[arm].finding, [gap])
     found: dict[str | None, Verdict] = {}
     for name in group.arms:  # the baseline comes first
         found[name] = Verdict(name, group, evidence[name], found.get(group.baseline), *outcomes.get(name, ()))
@@ -231,12 +242,10 @@ def _notes(runs: list[Run], groups: list[Group]) -> list[str]:
     swept = {key for group in groups for identity in group.identities.values() for key in identity.settings}
     differing = (key.removeprefix("config.") for key in differing_keys(*facts))
     if keys := [key for key in differing if key not in swept]:
-        notes.append(
-            f"The runs also differ in {', '.join(keys)}. That changes rounding and speed, but not the recipe."
-        )
+        notes.append(f"The runs also differ in {', '.join(keys)}, which can change rounding and speed.")
     if keys := [key for key in differing_keys(*map(Run.callbacks, runs)) if key not in swept]:
         notes.append(f"The runs also differ in {some_of(keys)}, and a callback can change what a run learns.")
-    if early := [run for run in finished if run.last_step < (run.record["steps"] or 0)]:
+    if early := [run for run in finished if run.stopped_early]:
         where = some_of(f"{run.path.name} at step {run.last_step:,}" for run in early)
         notes.append(f"Some runs were stopped early, and count as they were then: {where}.")
     if copies := max(run.record["data"].get("copies") or 0 for run in runs):

@@ -18,6 +18,7 @@ from vitmask.recording.replay import Replay, logits_in
 
 _HOOKS: weakref.WeakValueDictionary[int, "LastPassHook"] = weakref.WeakValueDictionary()
 _KEYS = itertools.count()
+_IMAGES_KEPT = 64
 _SHARDED = {"DTensor", "FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel"}
 
 
@@ -67,6 +68,13 @@ class LastPassHook:
     def note_gradient(self, gradient: Tensor, *, is_counted: bool = False) -> None:
         self.gradient = gradient.detach()
         self.images += len(gradient) if gradient.ndim and not is_counted else 0
+
+    def gradient_by_image(self) -> list[float] | None:
+        """A number for each of the first images, which changes with its label and with the kind of loss."""
+        if self.gradient is None or not self.gradient.ndim:
+            return None
+        rows = self.gradient[:_IMAGES_KEPT, None].flatten(1).float().cpu()
+        return (rows @ torch.arange(rows.shape[1]).cos()).tolist()
 
     @contextmanager
     def replaying(self) -> Iterator[None]:

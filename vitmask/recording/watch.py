@@ -291,6 +291,7 @@ class WatchedRun:
                 buffer.data = before.to(buffer)
             if not self.recorder.record.get("start"):
                 self.recorder.note_start(self._hook.replay(self._probe_images))
+                self.recorder.record["start"]["gradient"] = self._hook.gradient_by_image()
         self.recorder.update(
             flops=count_flops(self._hook.replay(1)),
             precision=_PRECISIONS.get(first.dtype) or _PRECISIONS.get(self._parameters[0].dtype, "32"),

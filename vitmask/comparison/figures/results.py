@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vitmask.comparison import costs
-from vitmask.comparison.answers import answer_of
 from vitmask.comparison.costs import Costs, Spread
 from vitmask.comparison.figures import style
 from vitmask.comparison.figures.style import Look, Palette, Plot
@@ -39,7 +38,11 @@ def _differences(comparison: Comparison) -> Plot | None:
         for verdict, _ in judged
     ]
     longest = max(len(line) for label in labels for line in label.splitlines())
-    height = 0.55 + len(labels) * (0.06 + style.LINE * max(label.count("\n") + 1 for label in labels))
+    baselines = {verdict.group.baseline or "" for verdict, _ in judged}
+    baseline = baselines.pop() if len(baselines) == 1 else "the baseline"
+    title = style.wrapped(f"Top-1 difference from {baseline} (points)", 44)
+    row = 0.06 + style.LINE * max(label.count("\n") + 1 for label in labels)
+    height = 0.55 + style.LINE * title.count("\n") + max(len(labels) * row, 0.5)
     found = {verdict.outcome for verdict, _ in judged}
     looks = {outcome: look for outcome, look in _OUTCOMES.items() if outcome in found}
     figure = style.with_legend(max(style.COLUMN, 2.4 + style.LETTER * longest), height, looks)
@@ -49,10 +52,8 @@ def _differences(comparison: Comparison) -> Plot | None:
     for place, (verdict, gap) in enumerate(judged):
         half = None if gap.high is None else gap.high - gap.mean
         axes.errorbar(gap.mean, place, xerr=half, capsize=2, **looks[verdict.outcome])
-    baselines = {verdict.group.baseline or "" for verdict, _ in judged}
-    baseline = baselines.pop() if len(baselines) == 1 else "the baseline"
     axes.set_ylim(len(judged) - 0.5, -0.5)
-    axes.set_xlabel(style.wrapped(f"Top-1 difference from {baseline} (points)", 44))
+    axes.set_xlabel(title)
     axes.set_yticks(range(len(judged)), labels)
     axes.locator_params(axis="x", nbins=4)
     beside = axes.secondary_yaxis("right")
@@ -137,7 +138,7 @@ def _cost(comparison: Comparison, cost: Costs, palette: Palette) -> Plot | None:
 
 def _flagged(label: str, verdicts: list[Verdict]) -> str:
     """The label, and any answer that is a fault, so that no figure shows a bug as a gain."""
-    faults = sorted(style.FAULTS.keys() & map(answer_of, verdicts))
+    faults = sorted(style.FAULTS.keys() & {verdict.answer for verdict in verdicts})
     return f"{label} ({', '.join(faults)})" if faults else label
 
 

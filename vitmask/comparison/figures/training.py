@@ -10,7 +10,6 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from vitmask.comparison.answers import answer_of
 from vitmask.comparison.figures import style
 from vitmask.comparison.figures.style import Look, Palette, Plot
 from vitmask.comparison.runs import Run
@@ -92,7 +91,7 @@ def _gaps(verdicts: list[Verdict], looks: Looks) -> Plot:
     )
     caption = (
         f"The median over the pairs that share a seed; {style.number(_GAP_FLOOR)} stands for equal bits. "
-        f"{yardstick} A bug shows as a gap from the first steps."
+        f"{yardstick} A bug, or a change that is meant, shows as a gap from the first steps."
     )
     return Plot("gaps", "How far the runs drift apart", caption, figure)
 
@@ -108,7 +107,7 @@ def _errors(verdicts: list[Verdict]) -> Plot:
     row, causes, within = [], {}, LogNorm(0.01, 1)
     for place, (verdict, (steps, layers, used)) in enumerate(zip(verdicts, grids, strict=True)):
         row.append(axes := figure.add_subplot(rows, columns, place + 1))
-        cause = answer if (answer := answer_of(verdict)) in style.FAULTS else "precision"
+        cause = verdict.answer if verdict.answer in style.FAULTS else "precision"
         colours = _WITHIN_BUDGET.with_extremes(over=style.FAULTS[cause])
         axes.imshow(used, cmap=colours, norm=within, aspect="auto", interpolation="none")
         if (used > 1).any():
