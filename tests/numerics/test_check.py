@@ -248,6 +248,7 @@ def test_nonsense_is_reported_not_raised(function, message):
 def test_tf32_is_turned_off_and_on_again_whichever_switch_set_it(allow_tf32):
     def in_a_process_of_its_own():  # torch never forgets which switch was used
         matmul, convolution, seen = torch.backends.cuda.matmul, torch.backends.cudnn.conv, set()
+        torch.backends.cudnn.allow_tf32 = True  # torch's default, which an earlier run may have changed
         allow_tf32()
         check(lambda q, k, v: seen.update({matmul.fp32_precision, convolution.fp32_precision}))
         assert seen - {"none"} == {"ieee"}

@@ -66,7 +66,7 @@ def test_under_a_stock_trainer_they_train_as_a_loop_written_out_does(compiler, t
 
     def classifier(**options):
         model = swap_attention(copy.deepcopy(stock), ValueMix)
-        model.set_grad_checkpointing()
+        model.set_grad_checkpointing(not compiler or torch.__version__ >= "2.14")  # older ones refuse both
         return ViTClassifier(
             model, lr=0.1, min_lr=0.1, warmup_steps=0, weight_decay=0, clip_norm=None, **options
         )
@@ -196,7 +196,7 @@ def test_a_model_with_no_attention_is_a_baseline(tmp_path, capfd):
     assert record(run)["attention"]["sites"] == []
     found = as_json(compare([run]))["backends"]["stock"]
     assert (found["answer"], found["numerics"]) == ("baseline", "unknown")
-    assert "nothing to probe" in found["summary"]
+    assert found["summary"].startswith("It is the baseline. It scores")  # with no claim that it is sound
 
 
 def test_talking_heads_train_as_they_are_and_no_backend_takes_their_place(tmp_path, capfd):

@@ -56,7 +56,7 @@ def test_limits_mean_what_they_do_in_lightning(arguments, tmp_path):
         "accelerator": "cpu",
     }
     stock, module = lightning.Trainer(**arguments, **quiet, num_sanity_val_steps=0), Steps()
-    stock.fit(module, *(torch.utils.data.DataLoader(range(count), 12) for count in (120, 1000)))
+    stock.fit(module, *(torch.utils.data.DataLoader(range(count), 12) for count in (120, 10_000)))
     run = train(tmp_path, *TEN_BATCHES, *(f"trainer.{key}={value}" for key, value in arguments.items()))
     assert len(losses(run)) == stock.global_step
     # A run's last step is always validated too.

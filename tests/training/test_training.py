@@ -91,10 +91,7 @@ def test_backends_agree_for_twenty_steps_and_share_checkpoints(shape, tmp_path):
     stock, *others, control = (record(run)["start"] for run in runs)
     assert control == stock
     for start in others:
-        assert start == {
-            "fingerprint": stock["fingerprint"],
-            "output": pytest.approx(stock["output"], abs=1e-6),
-        }
+        assert start == stock | {"output": pytest.approx(stock["output"], abs=1e-6)}
     attention = [record(run)["attention"] for run in runs]
     assert [found["kernel"] for found in attention[:2]] == ["flash_cpu", "python"]
     assert all(found["sites"] == ["blocks.0.attn", "blocks.1.attn"] for found in attention)
