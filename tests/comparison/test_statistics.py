@@ -49,6 +49,15 @@ def test_the_least_spread_is_that_of_a_two_way_analysis_of_variance():
     )
 
 
+def test_an_arm_that_looks_noisier_still_gains_from_the_pool():
+    arms = {str(arm): dict(enumerate(np.roll([0.2, 0.0, -0.2], arm) + arm)) for arm in range(8)}
+    noisy = {0: 1.0, 1: -1.0, 2: 0.0}
+    rate, found = Criteria(MARGIN, 9).error_rate(), pooled_estimates(arms | {"noisy": noisy})
+    alone = pooled_estimates({"noisy": noisy})["noisy"]
+    assert 2 == alone.degrees < found["noisy"].degrees < found["0"].degrees
+    assert found["noisy"].half_width(rate) < alone.half_width(rate) / 2
+
+
 def test_arms_may_lack_seeds():
     found = pooled_estimates({"all": {0: 1.0, 1: 2.0, 2: 4.0}, "two": {0: 1.5, 1: 2.0}, "one": {5: 1.0}})
     assert [(each.seeds, each.degrees) for each in found.values()] == [(3, 2.25), (2, 2.25), (1, 1)]

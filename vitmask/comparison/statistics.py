@@ -87,7 +87,7 @@ def pooled_estimates(arms: Mapping[str, Differences], least: float = 0.0) -> dic
     """Each arm's estimate, with a spread that they and the baseline pool. It is never below `least`.
 
     The pooled variance is the residual of a two-way analysis of variance, by arm and seed. An arm or a
-    baseline with a larger residual keeps that, and one with a far larger also its own degrees of freedom.
+    baseline with a larger residual keeps that, and one with a far larger also has fewer degrees of freedom.
     """
     seeds = sorted({seed for own in arms.values() for seed in own})
     baseline = tuple((seed, 0.0) for seed in seeds)
@@ -106,8 +106,9 @@ def pooled_estimates(arms: Mapping[str, Differences], least: float = 0.0) -> dic
             estimates[arm] = Estimate(mean, 1, ASSUMED_SPREAD, 1)
             continue
         pair = [max(variance_of[row], pooled) for row in (rows[arm], baseline)]
-        is_noisier = max(pair) > pooled * chdtri(own_degrees, _NOISY_BY_CHANCE) / own_degrees
-        its_degrees = own_degrees if is_noisier else max(degrees, own_degrees)
+        its_degrees = max(degrees, own_degrees)
+        if max(pair) > pooled * chdtri(own_degrees, _NOISY_BY_CHANCE) / own_degrees:
+            its_degrees = math.sqrt(its_degrees * own_degrees)
         estimates[arm] = Estimate(mean, len(own), max(math.sqrt(sum(pair)), least), its_degrees, shared)
     return estimates
 
