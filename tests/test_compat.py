@@ -75,6 +75,8 @@ def test_tensors_in_and_map_tensors():
     nested = (torch.ones(1), {"a": [None, torch.ones(2)]})
     assert [len(tensor) for tensor in attention.tensors_in(nested)] == [1, 2]
     assert attention.map_tensors(len, nested) == (1, {"a": [None, 2]})
+    query, key = attention.map_tensors(torch.clone, [torch.ones(2)] * 2)
+    assert query is key
 
 
 def test_constant_when_compiled():

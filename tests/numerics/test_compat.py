@@ -6,7 +6,6 @@ import torch
 from vitmask.numerics._compat import (
     CPU_FUSED_ATTENTION,
     all_finite_on_cpu,
-    map_tensors,
     tensors_by_path,
     with_tensors_by_path,
 )
@@ -22,12 +21,6 @@ def test_cpu_fused_attention():
     tensors = torch.randn(3, 1, 2, 4, 8)
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors)
     assert torch.equal(CPU_FUSED_ATTENTION(*tensors)[0], expected)
-
-
-def test_map_tensors():
-    assert map_tensors(len, (torch.ones(1), {"a": [None, torch.ones(2)]})) == (1, {"a": [None, 2]})
-    query, key = map_tensors(torch.clone, [torch.ones(2)] * 2)
-    assert query is key
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])

@@ -30,8 +30,11 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same nesting, copied, with each tensor changed. A public pytree would replace this."""
-    return tree_map_only(Tensor, change, value)
+    """A copy of the nesting with each tensor changed. A public pytree would replace this.
+
+    Outside the compiler, a tensor that occurs twice, as query and key, stays one.
+    """
+    return tree_map_only(Tensor, change if torch.compiler.is_compiling() else functools.cache(change), value)
 
 
 def current_function_mode() -> TorchFunctionMode | None:

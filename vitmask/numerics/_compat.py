@@ -1,19 +1,13 @@
 """This package's uses of torch's private names. tests/numerics/test_compat.py has a test for each."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_with_path
 
 CPU_FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # it has no FLOP formula
-
-
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of the nesting with each tensor changed. One that occurs twice, as query and key, stays one."""
-    return tree_map_only(Tensor, cache(change), value)
 
 
 def tensors_by_path(value: Any, root: str) -> dict[str, Tensor]:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from vitmask.attention._compat import map_tensors
 from vitmask.attention.adapter import Adapter, built_for, is_whole_module, name_of, signature_of
 from vitmask.attention.call import Call
 from vitmask.errors import AttentionError, VitmaskError
-from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.precision import HALF, noise_like, seeded, without_tf32
 from vitmask.numerics.runner import INPUT, SHARED, Results, Runner, copier, is_parameter, isolated
 from vitmask.numerics.stacks import inner_backends, rounding_around_inner, rounds_for_kernel

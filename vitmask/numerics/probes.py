@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention._compat import map_tensors
 from vitmask.attention.call import Call, default_scale
 from vitmask.attention.inspection import kernel_name
 from vitmask.errors import AttentionError, WrongKernelError
-from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
 from vitmask.numerics.autocast import rounded_by_autocast
 from vitmask.numerics.faults import (

@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from vitmask.attention._compat import map_tensors
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.context import LEAVE_OUT, Context
 from vitmask.attention.observing import observing
 from vitmask.attention.swap import attention_sites
 from vitmask.errors import AttentionError, VitmaskError
-from vitmask.numerics._compat import map_tensors, tensors_by_path, with_tensors_by_path
+from vitmask.numerics._compat import tensors_by_path, with_tensors_by_path
 from vitmask.numerics.precision import HALF, autocast_to, float64_device, keeping_modes, reseed, seeded
 from vitmask.targets import place_of
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitmask.attention._compat import map_tensors
 from vitmask.attention.call import Call
-from vitmask.numerics._compat import map_tensors, with_tensors_by_path
+from vitmask.numerics._compat import with_tensors_by_path
 from vitmask.numerics.judge import model_tolerance, relative_error
 from vitmask.numerics.oracle import reference_of
 from vitmask.numerics.runner import SHARED, Runner, copier, shared_tensors

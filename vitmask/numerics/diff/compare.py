@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitmask.attention._compat import tensors_in
+from vitmask.attention._compat import map_tensors, tensors_in
 from vitmask.errors import VitmaskError
-from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.diff import causes, independence
 from vitmask.numerics.diff.locating import TracePair
 from vitmask.numerics.diff.matching import Matching, matchings

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from vitmask.attention._compat import tensors_in
-from vitmask.numerics._compat import map_tensors
+from vitmask.attention._compat import map_tensors, tensors_in
 from vitmask.numerics.diff.locating import TracePair, first_to_change
 from vitmask.numerics.diff.report import Difference, place
 from vitmask.numerics.diff.trace import Inputs, ModuleCall, Trace, paired_outputs

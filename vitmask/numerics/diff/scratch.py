@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitmask.numerics._compat import map_tensors
+from vitmask.attention._compat import map_tensors
 from vitmask.numerics.diff.matching import Matching
 from vitmask.numerics.judge import relative_error, rms
 from vitmask.numerics.precision import noise_like, seeded

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from vitmask.attention._compat import tensors_in
+from vitmask.attention._compat import map_tensors, tensors_in
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.backends.sdpa import sdpa
 from vitmask.attention.call import Call
@@ -28,7 +28,6 @@ from vitmask.attention.interceptor import Interceptor
 from vitmask.attention.observing import observing
 from vitmask.attention.sites import is_in_backend
 from vitmask.attention.swap import attention_sites
-from vitmask.numerics._compat import map_tensors
 from vitmask.numerics.judge import rms
 from vitmask.numerics.mistakes import SDPA, Mistake
 from vitmask.numerics.precision import noise_like, reseed, seeded, without_side_effects, without_tf32
