@@ -14,10 +14,10 @@ from vitmask.terminal import say
 
 @contextmanager
 def reserved(folder: Path) -> Iterator[None]:
-    """A block in which no other command writes its results to the folder, if that exists."""
+    """A block in which no other command writes its results to the folder, if that holds a sweep's runs."""
     with ExitStack() as stack:
         with suppress(OSError):  # `write_results` says what is wrong
-            if folder.is_dir():
+            if any(folder.glob("*/run.json")):
                 stack.enter_context(_lock(folder))
         yield
 

@@ -208,10 +208,10 @@ class RunCallback(Checkpoint):
             raise non_finite_error("model", step, origin)
         if self.checkpoints is None or step == self.checkpoints.saved_step:
             return
-        callbacks = callback_state(self.trainer)  # on every rank, since a callback may gather its state
-        metrics = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
-        logged = self.ranks.gather((self.latest, metrics, epoch_sums(self.trainer)))
         with self.ranks.watchdog.saving():
+            callbacks = callback_state(self.trainer)  # on every rank, since a callback may gather its state
+            metrics = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
+            logged = self.ranks.gather((self.latest, metrics, epoch_sums(self.trainer)))
             self.checkpoints.save(
                 self.module,
                 callbacks=callbacks,
