@@ -161,6 +161,8 @@ def test_no_other_command_writes_between_reading_the_runs_and_writing_their_repo
         seen.append(is_locked())
 
     seen = []
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "run.json").touch()
     monkeypatch.setattr("vitmask.comparison.verdicts.compare", lambda *_: seen.append(is_locked()))
     monkeypatch.setattr("vitmask.comparison.tables.print_comparison", lambda _: None)
     monkeypatch.setattr("vitmask.comparison.report.write_report", write)
