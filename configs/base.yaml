@@ -20,7 +20,8 @@ model:  # any other key goes to timm.create_model or to _target_, such as model.
   num_classes: null  # null: that of the weights, or of the data
   positions: timm  # or sincos
   pre_logits: false  # a tanh layer before the classifier
-  init: timm  # or big_vision
+  whitening_stem: false  # embed patches of the image after fixed whitening filters and a ReLU
+  init: timm  # or big_vision, or mimetic
   norm_eps: null
   grad_checkpointing: false
   freeze: null  # patterns of the parameters that do not train, such as ["blocks.*"]
@@ -65,12 +66,15 @@ augment:
   mixup: 0.0  # with both, each step draws one of the two
   cutmix: 0.0
   label_smoothing: 0.0
+  sizes: null  # such as [16,24,32]: train at each short side in turn, for an equal share of the steps
   repeats: 1  # differently augmented copies of each image in a batch
 
 optim:  # any other key goes to the optimiser, such as optim.betas=[0.9,0.95]
   name: adamw  # any of timm.optim.list_optimizers()
   lr: 1.0e-3
   min_lr: 0.0
+  lr_shape: cosine  # of its fall to min_lr; or linear
+  lr_hold: 0.0  # the share of the steps after the warm-up for which it stays at its peak
   weight_decay: 0.05  # not on biases, norms, tokens or positions
   warmup_epochs: 0.0
   warmup_steps: null  # overrides warmup_epochs

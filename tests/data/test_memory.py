@@ -49,3 +49,11 @@ def test_only_images_larger_than_the_model_needs_are_worth_shrinking(files, tmp_
     for size, expected in ((8, True), (224, False)):
         (data := ImageDataModule(tmp_path / "data", size, 4, crop_pct=1.0)).setup("fit")
         assert (f"--short-side {size}" in data.what_would_help(0.5)) == expected
+
+
+def test_only_the_first_pass_fills_the_memory(files, tmp_path):
+    (data := ImageDataModule(tmp_path / "data", 8, 4)).setup("fit")
+    for number in range(data.epoch_steps + 1):
+        assert data.is_filling_memory
+        data.on_before_batch_transfer(data.training[number], 0)
+    assert not data.is_filling_memory

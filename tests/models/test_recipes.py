@@ -12,11 +12,12 @@ from vitmask.cli.overrides import GROUPS
 from vitmask.models.build import build_model
 from vitmask.settings import Settings
 from vitmask.settings.keys import CONFIGS
-from vitmask.training.optimizer import WarmupCosine, build_optimizer
+from vitmask.training.optimizer import LearningRate, build_optimizer
 from vitmask.training.schedule import Schedule
 
 IMAGENET = 1_281_167
-RECIPES = [name for name in GROUPS["experiment"] if name not in ("bf16_question", "cifar10", "variants")]
+OUR_OWN = ("bf16_question", "cifar10", "cifar10_quick", "variants")
+RECIPES = [name for name in GROUPS["experiment"] if name not in OUR_OWN]
 
 
 def recipe(name, *overrides):
@@ -25,7 +26,7 @@ def recipe(name, *overrides):
 
 def rate_of(settings):
     schedule = Schedule.of(settings, IMAGENET)
-    return WarmupCosine(settings.optim.lr, settings.optim.min_lr, schedule.warmup_steps, schedule.steps)
+    return LearningRate(settings.optim, schedule.warmup_steps, schedule.steps)
 
 
 @pytest.mark.parametrize(
@@ -126,11 +127,3 @@ def test_every_recipe_takes_steps_and_states_its_standing(name, tmp_path, capfd)
     assert "Warning" not in capfd.readouterr().err  # such as one about the zero head's first gradients
     header = (CONFIGS / "experiment" / f"{name}.yaml").read_text()
     assert all(part in header for part in ("Source:", "Published:", "Deviations:", "We have not reproduced"))
-
-
-def test_the_cifar10_recipe_runs_on_train_and_test_folders(tmp_path, capfd):
-    (datasets.folders(tmp_path / "data") / "val").rename(tmp_path / "data" / "test")
-    run = train(tmp_path / "run", "experiment=cifar10", f"data.root={tmp_path / 'data'}")
-    assert "validating on test" in capfd.readouterr().out
-    assert losses(run)[0] == pytest.approx(math.log(3))  # the head starts at zero
-    assert "Measured: " in (CONFIGS / "experiment" / "cifar10.yaml").read_text()

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import Logger
+from timm.optim import Muon
 
 from vitmask.training import _compat
 from vitmask.training.loop import ResumableFitLoop, StepLoop
@@ -124,3 +125,15 @@ def test_skip_fused_steps(skip):
     _compat.skip_fused_steps(optimizer, torch.tensor(skip))
     optimizer.step()
     assert (weight.item() == 1) == skip
+
+
+def test_muon_in_float32():
+    def has_only_bf16s_digits():
+        weight = torch.zeros(8, 8, requires_grad=True)
+        weight.grad = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+        Muon([weight], lr=1, adjust_lr_fn=None).step()
+        return torch.equal(weight, weight.bfloat16().float())
+
+    with _compat.muon_in_float32():
+        assert not has_only_bf16s_digits()
+    assert has_only_bf16s_digits()

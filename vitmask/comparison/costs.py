@@ -88,10 +88,11 @@ def _logged(verdict: Verdict, key: str) -> list[float]:
 
 
 def _speed_rows(run: Run) -> np.ndarray:
-    """(rows, 2): the images per second, and the share of the machine, or NaN."""
-    return np.array(
-        [(row["speed/images_per_second"], row.get("speed/machine_share")) for row in run.speed], float
-    )
+    """(rows, 2): the images per second, and the share of the machine, or NaN. Only the last size counts."""
+    sizes = None if run.is_watched else run.config["augment"].get("sizes")
+    first = run.record["steps"] * (1 - 1 / len(sizes)) if sizes else -1
+    rows = [row for row in run.speed if row["step"] > first] or run.speed
+    return np.array([(row["speed/images_per_second"], row.get("speed/machine_share")) for row in rows], float)
 
 
 def _under_one_load(rows: dict[Run, np.ndarray], arms: list[set[Run]]) -> dict[Run, float]:

@@ -67,6 +67,7 @@ class Batch(NamedTuple):
     mix: Mix | None = None
     unreadable: dict[str, str] | None = None  # name: reason
     edits: Edits | None = None  # still to be made to the pixels, before mixing
+    step: int | None = None  # that it trains, which decides its size under `augment.sizes`
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Batches:
         # A loop of its own is faster, since decoding pushes Python's own data out of the CPU's caches.
         with _global_generators_kept() if self.transform.rand_augment else nullcontext():
             images, listed = zip(*(self.transform.augment_crop(*crop) for crop in crops), strict=True)
-        batch, edits = self._collate(images, labels, unreadable), Edits.of(listed)
+        batch, edits = self._collate(images, labels, unreadable)._replace(step=step), Edits.of(listed)
         if edits is None or self.transform.augment.on_device:
             batch = batch._replace(edits=edits)
         else:

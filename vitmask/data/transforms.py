@@ -116,9 +116,14 @@ class Transform:
                 "RandAugment and erasing work on pixels, and your Dataset gives floats. Return PIL or uint8 "
                 "images, or set augment.rand_augment=null augment.erase=0."
             )
-        if augment.on_device and patching:
+        if patching and (key := "on_device" if augment.on_device else augment.sizes and "sizes"):
             raise ConfigError(
-                "augment.on_device needs images of one size, and input=native gives many. Leave one out."
+                f"augment.{key} needs images of one size, and input=native gives many. Leave one out."
+            )
+        if max(augment.sizes or [0]) > (side := min(preprocessing.size)):
+            raise ConfigError(
+                f"augment.sizes={augment.sizes} would enlarge images that are cropped to {side} px. Lower "
+                "those sizes, or set augment.sizes=null."
             )
         # Whether `augment_crop` only lists an image's edits, to be made to the whole batch at once.
         is_small = math.prod(preprocessing.size) <= _SMALL_PIXELS and not (patching or preprocessing.prepared)
@@ -163,6 +168,8 @@ class Transform:
         if not self.patching:
             shape += ", squashed" if stated.squash else f", centre crop {stated.crop_pct:g}"
         source = " on your Dataset's floats" if stated.prepared else ""
+        if sizes := self.augment.sizes:
+            source += f"; trained at {', then '.join(map(str, dict.fromkeys(sizes)))} px"
         source += "; augmented on the device" if self.augment.on_device else ""
         return (
             f"{shape}, {stated.interpolation}, mean {colour(stated.mean)}, std {colour(stated.std)}{source}"
@@ -242,6 +249,14 @@ class Transform:
         channels_last = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
         resized = F.interpolate(channels_last, size, mode=self.preprocessing.interpolation, antialias=True)
         return resized[0].permute(1, 2, 0).numpy()
+
+
+def with_short_side(images: torch.Tensor, side: int) -> torch.Tensor:
+    """A batch of normalised (B, 3, H, W) images, shrunk as `augment.sizes` asks."""
+    if side == (short := min(images.shape[2:])):
+        return images
+    size = [round(length * side / short) for length in images.shape[2:]]
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 def _size(image: np.ndarray) -> Size:

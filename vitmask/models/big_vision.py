@@ -11,12 +11,10 @@ from torch import Tensor, nn
 
 from vitmask.errors import ConfigError
 
-_TEMPERATURE = 10_000
 
-
-def sincos_positions(rows: int, columns: int, width: int) -> Tensor:
+def sincos_positions(rows: int, columns: int, width: int, temperature: float = 10_000) -> Tensor:
     """(rows, columns, width): sine and cosine of the column, then of the row."""
-    frequencies = _TEMPERATURE ** -torch.linspace(0, 1, width // 4, dtype=torch.float64)
+    frequencies = temperature ** -torch.linspace(0, 1, width // 4, dtype=torch.float64)
     y, x = (
         axis[..., None] * frequencies
         for axis in torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
@@ -53,7 +51,7 @@ def add_pre_logits(model: Any) -> None:
 def initialise_as_big_vision(model: Any) -> None:
     """Xavier in the blocks, LeCun outside them, and a zero classifier."""
     _require_vit(model, "init=big_vision")
-    classifier = model.head.fc if isinstance(model.head, nn.Sequential) else model.head
+    classifier = classifier_of(model)
     for name, module in model.named_modules():
         if not isinstance(module, nn.Linear | nn.Conv2d):
             continue
@@ -67,6 +65,10 @@ def initialise_as_big_vision(model: Any) -> None:
             lecun_normal_(module.weight)
         if module.bias is not None:
             module.bias.normal_(std=1e-6) if ".mlp." in name else module.bias.zero_()
+
+
+def classifier_of(model: Any) -> Any:
+    return model.head.fc if isinstance(model.head, nn.Sequential) else model.head
 
 
 def _require_vit(model: nn.Module, setting: str) -> None:

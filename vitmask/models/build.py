@@ -18,7 +18,9 @@ from vitmask.errors import ConfigError
 from vitmask.models import big_vision, hugging_face
 from vitmask.models._compat import EmbedsWithoutWaiting
 from vitmask.models.loading import choose_design
+from vitmask.models.mimetic import initialise_mimetically
 from vitmask.models.native import example_input
+from vitmask.models.stem import use_whitening_stem
 from vitmask.models.weights import read_weights
 from vitmask.settings import ModelSettings, Settings
 from vitmask.settings.keys import unknown_key
@@ -35,7 +37,7 @@ _MICRO_ARGUMENTS = {
     "class_token": False,
     "global_pool": "avg",
 }
-_ARCHITECTURE_KEYS = ("name", "positions", "pre_logits", "init", "norm_eps")
+_ARCHITECTURE_KEYS = ("name", "positions", "pre_logits", "whitening_stem", "init", "norm_eps")
 _REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, LookupError, ArithmeticError)
 
 
@@ -125,7 +127,7 @@ def stated_input(model: nn.Module) -> dict[str, Any]:
 
 
 @contextmanager
-def whole_patches_only(model: nn.Module) -> Iterator[None]:
+def whole_patches_only(model: nn.Module, setting: str = "data.image_size") -> Iterator[None]:
     """A block in which the model refuses images whose last rows or columns would be in no patch."""
 
     def check(layer: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -138,7 +140,7 @@ def whole_patches_only(model: nn.Module) -> Iterator[None]:
             lost = 1 - math.prod(kept) / math.prod(size)
             raise ConfigError(
                 f"Patches of {patch[0]}x{patch[1]} pixels leave out {lost:.0%} of an image of "
-                f"{size[0]}x{size[1]}. Set data.image_size to {choices}."
+                f"{size[0]}x{size[1]}. Set {setting} to {choices}."
             )
 
     with ExitStack() as hooks:
@@ -237,8 +239,12 @@ def _customise(model: Any, settings: ModelSettings) -> None:
         big_vision.use_sincos_positions(model)
     if settings.pre_logits:
         big_vision.add_pre_logits(model)
+    if settings.whitening_stem:
+        use_whitening_stem(model)
     if settings.init == "big_vision":
         big_vision.initialise_as_big_vision(model)
+    elif settings.init == "mimetic":
+        initialise_mimetically(model)
     if settings.norm_eps is not None:
         for module in model.modules():
             if isinstance(module, nn.LayerNorm):

@@ -91,6 +91,8 @@ def _write_for_a_library(weights: Weights, draft: Path) -> str:
         raise _Inexpressible(f"its model is {settings.target}")
     if settings.pre_logits:
         raise _Inexpressible("their ViTs have no tanh layer before the classifier (model.pre_logits)")
+    if settings.whitening_stem:
+        raise _Inexpressible("their ViTs have no whitening stem (model.whitening_stem)")
     ours, stock = restore(weights), restore(replace(weights, attention=None))
     if isinstance(stock, hugging_face.Backbone):
         raise _Inexpressible(f"transformers has no classifier for {stock.config.model_type}")

@@ -79,9 +79,9 @@ class Speedometer:
     def _warn_if_starved(self) -> None:
         if self.advice is None or self._steady_waited < _NOTABLE_SECONDS:
             return
-        if (share := self._steady_waited / self._steady_seconds) > _NOTABLE_SHARE:
-            if advice := self.advice(share):
-                warn(f"The run waits for data {share:.0%} of the time. {advice}")
+        share = self._steady_waited / self._steady_seconds
+        if share > _NOTABLE_SHARE and (advice := self.advice(share)):
+            warn(f"The run waits for data {share:.0%} of the time. {advice}")
             self.advice = None
         self._steady_seconds = self._steady_waited = 0.0
 

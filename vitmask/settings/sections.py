@@ -72,7 +72,8 @@ class ModelSettings(OpenSection):
     num_classes: Classes | None
     positions: Literal["timm", "sincos"]
     pre_logits: bool
-    init: Literal["timm", "big_vision"]
+    whitening_stem: bool
+    init: Literal["timm", "big_vision", "mimetic"]
     norm_eps: PositiveShare | None
     grad_checkpointing: bool
     freeze: Annotated[list[str] | None, BeforeValidator(_as_patterns)]
@@ -177,6 +178,7 @@ class AugmentSettings(Section):
     mixup: Alpha
     cutmix: Alpha
     label_smoothing: Share
+    sizes: Annotated[list[Side], Field(min_length=1, max_length=1024)] | None
     repeats: Annotated[int, Field(gt=0, le=1024)]
 
 
@@ -186,6 +188,8 @@ class OptimSettings(OpenSection):
     name: str
     lr: Rate
     min_lr: Rate
+    lr_shape: Literal["cosine", "linear"]
+    lr_hold: Annotated[float, Field(ge=0, lt=1)]
     weight_decay: Rate
     warmup_steps: Steps | None
     warmup_epochs: Epochs

@@ -1,5 +1,8 @@
-"""The private names of Lightning and torch that training uses. tests/training/test_compat.py tests each."""
+"""The private names of libraries that training uses. tests/training/test_compat.py tests each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities import move_data_to_device
+from timm.optim import muon
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -86,3 +90,14 @@ def skip_fused_steps(optimizer: Optimizer, skip: Tensor) -> None:
     This is how GradScaler does it. A public argument of `step` would replace it.
     """
     vars(optimizer)["found_inf"] = skip.float()
+
+
+@contextmanager
+def muon_in_float32() -> Iterator[None]:
+    """A block in which timm's Muon orthogonalises in float32. An argument for its dtype would replace it."""
+    in_bf16 = muon.zeropower_via_newtonschulz
+    vars(muon)["zeropower_via_newtonschulz"] = partial(in_bf16, dtype=torch.float32)
+    try:
+        yield
+    finally:
+        vars(muon)["zeropower_via_newtonschulz"] = in_bf16

@@ -1,5 +1,6 @@
 """`ImageDataModule`, the Lightning data module: this rank's share of every batch."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,8 +15,8 @@ from vitmask.data.batches import FILLER, Batch, Batches, Images, Labels, Normali
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
 from vitmask.data.loader import BatchLoader, RankResources, TrainingBatches, ValidationBatches
-from vitmask.data.memory import kept_if_it_fits
-from vitmask.data.transforms import Transform, choose_preprocessing
+from vitmask.data.memory import KeptSplit, kept_if_it_fits
+from vitmask.data.transforms import Transform, choose_preprocessing, with_short_side
 from vitmask.distributed.devices import require_even_split
 from vitmask.errors import ConfigError, DataError
 from vitmask.models.build import stated_input
@@ -61,11 +62,13 @@ class ImageDataModule(LightningDataModule):
         self.dataset = source if isinstance(source, Dataset) else open_dataset(self.settings, source)
         train = self.dataset.train
         self.epoch_steps = max(1, round(len(train.labels) / self.settings.batch_size)) if train else 0
+        self.steps: int | None = None  # of the whole run, if not the Trainer's estimate
         self.validation_images = len(self.dataset.val.labels)
         # Called with the training images that were replaced, as {name: reason}.
         self.on_unreadable: Callable[[dict[str, str]], None] = warn_unreadable
         # Called when a training batch has arrived, before it goes to the device.
         self.on_loaded: Callable[[], None] | None = None
+        self._batches_loaded = 0
         self._loaders: list[BatchLoader] = []
 
     @property
@@ -108,6 +111,12 @@ class ImageDataModule(LightningDataModule):
         self.workers = usual if self.settings.workers is None else self.settings.workers
         self.cores = resources.cores
 
+    @property
+    def is_filling_memory(self) -> bool:
+        """Whether this is the first pass over images that later passes need not decode."""
+        is_first_pass = self._batches_loaded <= self.epoch_steps * self.training.accumulate
+        return is_first_pass and isinstance(self.training.batches.split, KeptSplit)
+
     def what_would_help(self, waiting: float) -> str:
         """The advice for a run that spends that share of its time waiting for batches."""
         facts = {"on_cpu": self.device.type == "cpu", "from_files": self._is_from_files}
@@ -148,6 +157,7 @@ class ImageDataModule(LightningDataModule):
         self.teardown("")
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        self._batches_loaded += batch.step is not None
         if self.on_loaded and self.trainer and self.trainer.training:
             self.on_loaded()
         if not batch.unreadable:
@@ -162,11 +172,23 @@ class ImageDataModule(LightningDataModule):
         return batch
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> tuple[Images, Labels]:
-        return self.normalizer(batch)
+        images, labels = self.normalizer(batch)
+        if (sizes := self.augment.sizes) and batch.step is not None and isinstance(images, torch.Tensor):
+            stage = min(batch.step * len(sizes) // self._planned_steps(), len(sizes) - 1)
+            images = with_short_side(images, sizes[stage])
+        return images, labels
 
     def on_device(self, batch: Batch) -> tuple[Any, Any]:
         """A loader's batch as the model gets it, for a pass outside the Trainer's loop."""
-        return self.normalizer(move_data_to_device(batch, self.device))
+        return self.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
+
+    def _planned_steps(self) -> int:
+        steps = self.steps or (self.trainer.estimated_stepping_batches if self.trainer else 0)
+        if not 0 < steps < math.inf:
+            raise ConfigError(
+                "augment.sizes divides a run's steps. Give the Trainer max_steps or max_epochs."
+            )
+        return int(steps)
 
     @property
     def _is_from_files(self) -> bool:

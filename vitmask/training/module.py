@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,11 +22,11 @@ from vitmask.models.structure import Usage
 from vitmask.recording.replay import Replay
 from vitmask.settings import OptimSettings
 from vitmask.terminal import some_of, warn
-from vitmask.training._compat import norms_of, skip_fused_steps
+from vitmask.training._compat import muon_in_float32, norms_of, skip_fused_steps
 from vitmask.training.ddp import wrap_again
 from vitmask.training.ema import WeightAverage
 from vitmask.training.groups import ParameterGroups, Switches, groups_of_format_1, read_switches, set_switches
-from vitmask.training.optimizer import WarmupCosine, build_optimizer, needs_second_derivative
+from vitmask.training.optimizer import LearningRate, build_optimizer, needs_second_derivative
 
 
 class StepResult(NamedTuple):
@@ -40,7 +41,7 @@ class ViTClassifier(LightningModule):
     """An image classifier for any Trainer, and any batches of (images, labels).
 
     It logs `train/loss`, `train/lr` and `train/grad_norm`, and `val/loss`, `val/top1`, `val/top5` and
-    `val/count`. The learning rate warms up and then follows a cosine over the Trainer's steps. A swapped
+    `val/count`. The learning rate warms up and then falls over the Trainer's steps. A swapped
     model's backends are told the progress, and each loss that they add is trained on and logged.
 
     Args:
@@ -132,7 +133,7 @@ class ViTClassifier(LightningModule):
                 f"The warm-up of {warmup:,} steps outlasts the run's {steps:,}, so the learning rate reaches "
                 f"only {100 * steps / warmup:.2g}% of optim.lr. Lower optim.warmup_steps."
             )
-        self._rate = WarmupCosine(optim.lr, optim.min_lr, warmup, steps)
+        self._rate = LearningRate(optim, warmup, steps)
         self._has_context = bool(passes_of(self.model))  # spares most steps a walk through the modules
         self.groups.set_rate(self._rate.after(self.global_step))
         self.set_progress(self.global_step, steps)
@@ -189,7 +190,8 @@ class ViTClassifier(LightningModule):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         next_step = self.global_step + 1
-        super().optimizer_step(*args, **kwargs)  # the last part's forward and backward pass run inside it
+        with muon_in_float32() if self.device.type == "cpu" else nullcontext():  # most CPUs emulate bf16
+            super().optimizer_step(*args, **kwargs)  # the last part's forward and backward pass run inside it
         if self.ema is not None:
             self.ema.update(self.model)
         self.groups.set_rate(self._rate.after(next_step))

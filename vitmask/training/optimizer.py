@@ -24,19 +24,21 @@ _FUSED = ("adam", "adamw")
 
 
 @dataclass(frozen=True)
-class WarmupCosine:
-    """A learning rate that rises linearly to `peak`, and then falls to `final` along a cosine."""
+class LearningRate:
+    """A rate that rises linearly to `optim.lr`, may stay there, and then falls to `optim.min_lr`."""
 
-    peak: float
-    final: float
+    optim: OptimSettings
     warmup_steps: int
     steps: float  # infinite for a run with no set end, whose rate stays at the peak
 
     def after(self, step: int) -> float:
+        optim = self.optim
         if step < self.warmup_steps:
-            return self.peak * (step + 1) / self.warmup_steps
+            return optim.lr * (step + 1) / self.warmup_steps
         progress = (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
-        return self.final + (self.peak - self.final) * (1 + math.cos(math.pi * progress)) / 2
+        fall = max(0, progress - optim.lr_hold) / (1 - optim.lr_hold)
+        left = max(0, 1 - fall) if optim.lr_shape == "linear" else (1 + math.cos(math.pi * fall)) / 2
+        return optim.min_lr + (optim.lr - optim.min_lr) * left
 
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:

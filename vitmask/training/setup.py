@@ -22,7 +22,7 @@ from vitmask.data.classes import IMAGENET_OUTPUTS, all_numbers, are_indices, ima
 from vitmask.data.dataset import Dataset
 from vitmask.data.factory import open_dataset
 from vitmask.data.torch_datasets import seed_generators, seeded
-from vitmask.data.transforms import Patching, Transform, choose_preprocessing
+from vitmask.data.transforms import Patching, Transform, choose_preprocessing, with_short_side
 from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError, DataError, VitmaskError, WeightsError
 from vitmask.models.build import build_model, stated_input, whole_patches_only
@@ -297,6 +297,7 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
             strays = len(parameters_behind(loss) - set(module.model.parameters()))
             with _explained("The backward pass fails", "`vitmask check` tries the attention on its own."):
                 loss.backward()
+            _try_smaller_sizes(setup, images, dtype)
     unused = gradient_report(module.model).missing
     module.zero_grad()
     one_image = map_tensors(lambda tensor: tensor[:1], images)
@@ -323,6 +324,21 @@ def dry_run(setup: Setup, images: Images, dtype: torch.dtype) -> DryRun:
     return DryRun(
         kernels, sites, is_stock, unreached, max(lengths, default=1), flops, unused, strays, buffers_change
     )
+
+
+def _try_smaller_sizes(setup: Setup, images: Any, dtype: torch.dtype) -> None:
+    """Refuses now a size in `augment.sizes` that would end the run later."""
+    remedy = (
+        "Each size must be a multiple of the patch size, and timm's ViTs need model.dynamic_img_size=true. "
+        "If the model or its attention takes only one size, set augment.sizes=null."
+    )
+    for side in sorted(set(setup.data.augment.sizes or ()) - {min(setup.data.transform.preprocessing.size)}):
+        with (
+            _explained(f"The model fails on images of {side} px, from augment.sizes", remedy),
+            whole_patches_only(setup.module.model, "that size in augment.sizes"),
+            autocast_to(setup.module.device, dtype),
+        ):
+            setup.module(with_short_side(images, side))
 
 
 @contextmanager

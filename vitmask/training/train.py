@@ -88,8 +88,10 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         module, data = setup.module, setup.data
         module.is_read_later = True
         module.set_progress(start.step, schedule.steps)
-        data.epoch_steps = schedule.epoch_steps
-        first_batch = data.on_device(data.training.first_images(start.step, 2))
+        data.epoch_steps, data.steps = schedule.epoch_steps, schedule.steps
+        first_batch = data.on_device(
+            data.training.first_images(start.step, 2)._replace(step=None)
+        )  # unshrunk
         dry = dry_run(setup, first_batch[0], hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}")
         if not dry.sites:
@@ -160,7 +162,8 @@ def _build_loop(
     unreadable = UnreadableMonitor(known, data.training.order.images, settings.data.max_unreadable, recorder)
     data.on_unreadable, data.on_loaded = unreadable.found.update, recorder.speed.stop_waiting
     recorder.loggers = logger.send_to_others
-    recorder.speed.advice = None if settings.data.name == "sample" else data.what_would_help
+    if settings.data.name != "sample":
+        recorder.speed.advice = lambda share: "" if data.is_filling_memory else data.what_would_help(share)
     callback = RunCallback(
         module,
         data,
