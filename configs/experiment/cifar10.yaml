@@ -22,4 +22,3 @@ optim:
   lr_hold: 0.2
 trainer:
   max_epochs: 15
-  check_val_every_n_epoch: 3

@@ -14,7 +14,7 @@ model:
   patch_size: 4
   depth: 3
   num_heads: 2
-  mlp_ratio: 0.125  # with wider MLPs, so short a run hardly needs its attention
+  mlp_ratio: 0.25  # with wider MLPs, so short a run hardly needs its attention
   whitening_stem: true
   embed_norm_layer: layernorm
   init: mimetic
@@ -29,7 +29,7 @@ augment:
   sizes: [24, 32]
 optim:
   name: nmuon
-  lr: 1e-2
+  lr: 8e-3
   momentum: 0.9
   fallback_list: [head.*]  # NAdamW trains these and the vectors, at fallback_lr_scale times the rate
   fallback_lr_scale: 0.4
@@ -38,5 +38,5 @@ optim:
   lr_shape: linear
   clip_norm: null
 trainer:
-  max_epochs: 5
-  check_val_every_n_epoch: 2
+  max_epochs: 6
+  check_val_every_n_epoch: 3
