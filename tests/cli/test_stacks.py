@@ -174,3 +174,10 @@ def test_freezing_other_parameters_makes_another_run_with_another_optimiser(tmp_
     onward = [f"from_run={run}", "model.freeze=blocks.1.*", "trainer.max_steps=5", "hydra.run.dir=next"]
     assert main(["train", *onward]) == 0
     assert "no momentum" in capfd.readouterr().err
+
+
+def test_qk_norm_goes_around_a_backend_that_splits_its_heads(tmp_path, capfd):
+    odd = [*TINY[2:], "model.embed_dim=24", "model.num_heads=3", "model.depth=1", "trainer.max_steps=1"]
+    train(tmp_path / "inside", "attention=differential+qk_norm", *odd, expect=1)
+    assert "qk_norm+differential" in capfd.readouterr().err
+    train(tmp_path / "around", "attention=qk_norm+differential", *odd)

@@ -39,6 +39,7 @@ from vitmask.training.schedule import Schedule
 from vitmask.training.setup import DryRun, Setup, dry_run, load_inputs, set_up
 from vitmask.training.trainer import build_callbacks, build_trainer
 
+_KEPT = ("command", "cwd", "job", "backend_version", "first_step", "best")  # of an earlier attempt's record
 _ADDRESSES = ("._target_", ".fn", ".reference", ".score_mod", ".mask_mod")
 
 
@@ -101,10 +102,7 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         record["attention"] |= dry.record()
         recorder = Recorder(run, record, ranks.device, ranks.rank, ranks.world, hardware.nodes)
         if ranks.is_main and earlier:  # read again, since `best` goes with a damaged best.ckpt
-            kept = ["command", "cwd", "job", "backend_version", "first_step", "best"] + [
-                "weights_digest"
-            ] * start.is_resume
-            recorder.go_on_from(run.read(), *kept)
+            recorder.go_on_from(run.read(), *_KEPT, *(["weights_digest"] if start.is_resume else []))
         if ranks.is_main and not start.is_resume:
             recorder.note_start(module.replay(first_batch, hardware.dtype))
         if start.is_new_control:  # only now, since the control starts from its baseline's weights

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitmask.attention import Backend, Site, masked_safe
+from vitmask.errors import AttentionError
 
 
 class QKNorm(nn.Module):
@@ -30,6 +31,11 @@ class QKNorm(nn.Module):
         dropout_p: float = 0.0,
         scale: float | None = None,
     ) -> Tensor:
+        if query.shape[-1] != len(self.query_gain):
+            raise AttentionError(
+                f"qk_norm has gains for heads of {len(self.query_gain)}, and the backend around it passes on "
+                f"queries of {query.shape[-1]}. Put qk_norm first, as in qk_norm+differential."
+            )
         query, key = (
             F.layer_norm(tensor.to(gain.dtype), gain.shape, gain, eps=1e-6).to(value.dtype)
             for tensor, gain in ((query, self.query_gain), (key, self.key_gain))
