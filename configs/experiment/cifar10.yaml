@@ -1,24 +1,24 @@
 # @package _global_
-# cifar10_quick's ViT, made larger and trained for longer.
+# cifar10_quick's ViT with a deeper stem and a fourth block, trained for longer.
 #   vitmask train experiment=cifar10 data.root=PATH
 # docs/models.md has its score and its time.
 defaults: [cifar10_quick, _self_]
 
 model:
-  embed_dim: 96
   depth: 4
-  num_heads: 3
-  mlp_ratio: 0.5
+  stem_conv_channels: 64
+  class_token: true
+  global_pool: token
 data:
   batch_size: 125
 augment:
   pad: 2
   sizes: [16, 24, 24, 32, 32]
 optim:
-  lr: 5e-3
+  lr: 6e-3
   fallback_lr_scale: 0.5
-  weight_decay: 0.08
-  warmup_epochs: 0.3
+  warmup_epochs: 0.2
   lr_hold: 0.2
 trainer:
-  max_epochs: 15
+  max_epochs: 21
+  check_val_every_n_epoch: 7

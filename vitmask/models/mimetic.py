@@ -21,7 +21,7 @@ _POSITION_GAIN, _TEMPERATURE = 2.5, 20  # at 10,000, most channels would be the 
 
 @torch.no_grad()
 def initialise_mimetically(model: Any) -> None:
-    """Keys equal to queries, values that the projection negates, and positions strong enough to steer them."""
+    """Keys equal to queries, values that the projection negates, and positions that can steer them."""
     layers = dict(model.named_modules()) if isinstance(model, VisionTransformer) else {}
     if not all(f"blocks.0.{name}" in layers for name in ("attn.qkv", "attn.proj")) or model.embed_dim % 4:
         raise ConfigError(
