@@ -90,9 +90,8 @@ def train(job: Job, ranks: Ranks, signals: StopSignals) -> None:
         module.is_read_later = True
         module.set_progress(start.step, schedule.steps)
         data.epoch_steps, data.steps = schedule.epoch_steps, schedule.steps
-        first_batch = data.on_device(
-            data.training.first_images(start.step, 2)._replace(step=None)
-        )  # unshrunk
+        at_full_size = data.training.first_images(start.step, 2)._replace(step=None)
+        first_batch = data.on_device(at_full_size)
         dry = dry_run(setup, first_batch[0], hardware.dtype)
         ranks.say(f"Attention: {settings.attention.title} {dry.summary()}")
         if not dry.sites:
