@@ -21,7 +21,6 @@ model:  # any other key goes to timm.create_model or to _target_, such as model.
   positions: timm  # or sincos
   pre_logits: false  # a tanh layer before the classifier
   whitening_stem: false  # embed patches of the image after fixed whitening filters and a ReLU
-  stem_conv_channels: null  # with that, the width of a pooled convolution between the filters and the embedding
   init: timm  # or big_vision, or mimetic
   norm_eps: null
   grad_checkpointing: false

@@ -1,14 +1,14 @@
 # @package _global_
-# cifar10_quick's ViT with a deeper stem and a fourth block, trained for longer.
+# cifar10_quick's ViT, made larger and trained for longer.
 #   vitmask train experiment=cifar10 data.root=PATH
 # docs/models.md has its score and its time.
 defaults: [cifar10_quick, _self_]
 
 model:
+  embed_dim: 96
   depth: 4
-  stem_conv_channels: 64
-  class_token: true
-  global_pool: token
+  num_heads: 3
+  mlp_ratio: 0.25
 data:
   batch_size: 125
 augment:
@@ -20,5 +20,5 @@ optim:
   warmup_epochs: 0.2
   lr_hold: 0.2
 trainer:
-  max_epochs: 21
-  check_val_every_n_epoch: 7
+  max_epochs: 16
+  check_val_every_n_epoch: 4

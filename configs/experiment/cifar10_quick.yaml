@@ -14,7 +14,7 @@ model:
   patch_size: 4
   depth: 3
   num_heads: 2
-  mlp_ratio: 0.25  # with wider MLPs, so short a run hardly needs its attention
+  mlp_ratio: 0.2  # with wider MLPs, so short a run hardly needs its attention
   whitening_stem: true
   embed_norm_layer: layernorm
   init: mimetic
