@@ -54,7 +54,7 @@ def test_the_speed_of_growing_images_is_that_of_the_last_size(make, tmp_path):
     grown = record(run := make("sdpa", 0))
     grown["config"]["augment"]["sizes"] = [7, 7, 7, 28]
     (run / "run.json").write_text(json.dumps(grown))
-    rates = {grown["steps"] * stage / 4: rate for stage, rate in enumerate([900, 900, 900, 300], 1)}
+    rates = {grown["steps"] * stage // 4: rate for stage, rate in enumerate([900, 900, 900, 300], 1)}
     lines = (json.dumps({"step": step, "speed/images_per_second": rate}) for step, rate in rates.items())
     (run / "speed.jsonl").write_text("\n".join(lines) + "\n")
     assert compared(tmp_path)["backends"]["sdpa"]["images_per_second"] == 300
