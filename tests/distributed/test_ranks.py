@@ -1,14 +1,18 @@
 """Several ranks train as one does, and fail with one clear error."""
 
+import gc
+import os
 import socket
 import subprocess
 import sys
+import weakref
 
 import pytest
 
 from tests import datasets
 from tests.commands import QUICK, ROOT, assert_same_run, losses, record, rows, train
 from tests.distributed.mishaps import mishap
+from vitmask.distributed.processes import Child, Ending
 
 SMALL = ["model.depth=1", "probes.enabled=false"]
 
@@ -69,6 +73,21 @@ def test_a_failure_on_one_rank_ends_the_job_with_the_real_error(rank, action, er
     assert capfd.readouterr().err.count(error.format(rank)) == 1
     assert record(run)["status"] == "failed"
     assert record(run)["error"].startswith(error.format(rank))
+
+
+def test_a_forked_child_leaves_its_parents_garbage_alone(tmp_path):
+    def cycle():
+        pass
+
+    cycle.itself = cycle
+    weakref.finalize(cycle, lambda: (tmp_path / str(os.getpid())).touch())
+    gc.collect()  # it is now among the old objects, which are seldom collected
+    del cycle
+    child = Child(lambda signals: gc.collect(), "The child", "fork")
+    child.process.join()
+    gc.collect()
+    assert child.poll() == Ending()
+    assert [file.name for file in tmp_path.iterdir()] == [str(os.getpid())]
 
 
 @pytest.mark.slow

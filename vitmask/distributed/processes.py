@@ -4,6 +4,7 @@ torch's own launchers do not serve. When a rank is killed they can blame another
 connection, and the elastic one kills ranks that are still saving or recording an error.
 """
 
+import gc
 import math
 import multiprocessing
 import os
@@ -124,6 +125,7 @@ def _as_rank(work: RankWork, address: RankAddress, world: int, signals: StopSign
 
 
 def _run_child(work: Callable[[StopSignals], object], parent: int, report: Connection) -> None:
+    gc.freeze()  # a forked parent's garbage may own threads, and freeing it where they do not exist aborts
     exit_with_parent(parent)
     signals = StopSignals().__enter__()  # for the rest of the process, so that a late signal finds a handler
     try:
