@@ -25,10 +25,12 @@ from vitmask.runs.resuming import recipe_of
 from vitmask.settings.keys import differing_keys
 from vitmask.terminal import progress, say, some_of
 from vitmask.training.datamodule import ImageDataModule
+from vitmask.training.dry_run import dry_run
 from vitmask.training.job import Job
 from vitmask.training.loop import validation_replays
-from vitmask.training.module import ViTClassifier, describe_scores, score_sums, scores_from
-from vitmask.training.setup import dry_run, load_inputs, set_up
+from vitmask.training.module import ViTClassifier
+from vitmask.training.scores import describe_scores, score_sums, scores_from
+from vitmask.training.setup import load_inputs, set_up
 
 Prediction = tuple[int, int, int, float]  # the image's index, its label, the top class and its probability
 

@@ -1,4 +1,4 @@
-"""`ViTClassifier`, the Lightning module: one optimiser step, one validation, the loss and the scores."""
+"""`ViTClassifier`, the Lightning module: one optimiser step, and one validation."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vitmask.attention.routes import passes_of
 from vitmask.attention.swap import extra_loss, extra_losses, set_progress
-from vitmask.data.batches import FILLER, Images, Labels, MixedLabels, Patches, derive_seed
+from vitmask.data.batches import Images, Labels, Patches, derive_seed
 from vitmask.errors import ConfigError
 from vitmask.models.native import native_input
 from vitmask.models.structure import Usage
@@ -27,6 +26,7 @@ from vitmask.training.ddp import wrap_again
 from vitmask.training.ema import WeightAverage
 from vitmask.training.groups import ParameterGroups, Switches, groups_of_format_1, read_switches, set_switches
 from vitmask.training.optimizer import LearningRate, build_optimizer, needs_second_derivative
+from vitmask.training.scores import score_sums, scores_from, training_loss
 
 
 class StepResult(NamedTuple):
@@ -290,47 +290,6 @@ class ViTClassifier(LightningModule):
             torch.cuda.manual_seed(seed)
         elif self.device.type == "mps":
             torch.mps.manual_seed(seed)
-
-
-def training_loss(logits: Tensor, labels: Labels, smoothing: float) -> Tensor:
-    """Cross-entropy with label smoothing. A mixed image counts against both of its labels."""
-
-    def against(classes: Tensor) -> Tensor:
-        return F.cross_entropy(
-            logits, classes, reduction="none", label_smoothing=smoothing, ignore_index=FILLER
-        )
-
-    if isinstance(labels, MixedLabels):
-        return against(labels.own).lerp(against(labels.partner), labels.share).mean()
-    return against(labels).mean()
-
-
-def score_sums(logits: Tensor, labels: Tensor) -> Tensor:
-    """Loss, top-1 hits, top-5 hits and count, summed over the real images."""
-    loss = F.cross_entropy(logits, labels, reduction="none", ignore_index=FILLER)
-    top1 = logits.argmax(1) == labels
-    top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | top1
-    widest = torch.float32 if logits.is_mps else torch.float64
-    return torch.stack([column.to(widest).sum() for column in (loss, top1, top5, labels != FILLER)])
-
-
-def scores_from(sums: list[list[float]], prefix: str = "val/") -> dict[str, float]:
-    """The mean loss, the accuracies in per cent and the count, from every rank's `score_sums`."""
-    loss, top1, top5, count = map(sum, zip(*sums, strict=True))
-    scores = {
-        "loss": loss / count,
-        "top1": 100 * top1 / count,
-        "top5": 100 * top5 / count,
-        "count": round(count),
-    }
-    return {prefix + name: value for name, value in scores.items()}
-
-
-def describe_scores(scores: dict[str, float]) -> str:
-    if "val/top1" not in scores:
-        return "no validation was asked for"
-    accuracy = f"top-1 {scores['val/top1']:.2f}%, top-5 {scores['val/top5']:.2f}%"
-    return f"{accuracy}, loss {scores['val/loss']:.4f} on {scores['val/count']:,} validation images"
 
 
 def _mean_by_name(passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:

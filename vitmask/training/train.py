@@ -28,15 +28,16 @@ from vitmask.settings import CheckpointSettings, Settings
 from vitmask.settings.keys import flatten
 from vitmask.terminal import duration, progress, some_of, warn
 from vitmask.training.checkpoints import Checkpoints, Start, find_start
+from vitmask.training.dry_run import DryRun, dry_run
 from vitmask.training.job import Job
 from vitmask.training.loggers import RunLogger
 from vitmask.training.loop import ResumableFitLoop, RunCallback, StepLoop
-from vitmask.training.module import describe_scores
 from vitmask.training.monitors import GradientMonitor, UnreadableMonitor
 from vitmask.training.optimizer import build_optimizer, needs_second_derivative
 from vitmask.training.pickles import require_harmless_pickles
 from vitmask.training.schedule import Schedule
-from vitmask.training.setup import DryRun, Setup, dry_run, load_inputs, set_up
+from vitmask.training.scores import describe_scores
+from vitmask.training.setup import Setup, load_inputs, set_up
 from vitmask.training.trainer import build_callbacks, build_trainer
 
 _KEPT = ("command", "cwd", "job", "backend_version", "first_step", "best")  # of an earlier attempt's record
