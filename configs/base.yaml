@@ -21,6 +21,7 @@ model:  # any other key goes to timm.create_model or to _target_, such as model.
   positions: timm  # or sincos
   pre_logits: false  # a tanh layer before the classifier
   whitening_stem: false  # embed patches of the image after fixed whitening filters and a ReLU
+  stem_conv_channels: null  # with that, the width of a pooled convolution between the filters and the embedding
   init: timm  # or big_vision, or mimetic
   norm_eps: null
   grad_checkpointing: false
@@ -87,7 +88,7 @@ trainer:
   devices: null  # per node; null: 1, or as many as torchrun or srun started
   num_nodes: null
   strategy: auto  # or ddp
-  precision: auto  # bf16-mixed on a GPU that has it, otherwise 32; or 16-mixed
+  precision: auto  # bf16-mixed on a GPU that has it, otherwise 32; bf16-if-native counts CPUs too; or 16-mixed
   tf32: false  # let a GPU round the inputs of float32 products to 10 bits
   compile: false  # true, or the name of a torch.compile backend
   max_epochs: 90

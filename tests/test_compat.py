@@ -1,4 +1,4 @@
-"""Each use of a private name in attention's `_compat.py`. A failure here names what torch has changed."""
+"""Each private name that attention and distributed use. A failure here names what torch has changed."""
 
 import ast
 import functools
@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.commands import ROOT
 from vitmask.attention import _compat as attention
+from vitmask.distributed._compat import cpu_has_bf16
 
 
 class Seen(TorchFunctionMode):
@@ -144,7 +145,7 @@ def test_softmax_backward():
 def test_cpu_has_avx512_bf16_cpu_has_bf16_and_enable_amx():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert attention.cpu_has_avx512_bf16() == ("avx512_bf16" in flags)
-    assert attention.cpu_has_bf16() == bool({"avx512_bf16", "amx_tile"} & flags)
+    assert cpu_has_bf16() == bool({"avx512_bf16", "amx_tile"} & flags)
     assert attention.enable_amx() in (False, "amx_tile" in flags)  # the system may still refuse
 
 

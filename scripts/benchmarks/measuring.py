@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from vitmask.attention._compat import cpu_has_bf16
+from vitmask.distributed._compat import cpu_has_bf16
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 ON_GPU = torch.cuda.is_available()

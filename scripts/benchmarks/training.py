@@ -28,7 +28,7 @@ from benchmarks.measuring import (
 )
 from vitmask import swap_attention, watch
 from vitmask.attention import masked_safe
-from vitmask.attention._compat import cpu_has_bf16
+from vitmask.distributed._compat import cpu_has_bf16
 
 _BATCH, _STEPS, _WORKERS = (256, 100, min(12, CORES)) if ON_GPU else (8, 20, 0)
 # Where bf16 is emulated, its products take ten times as long and hide everything else.

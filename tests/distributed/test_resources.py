@@ -162,3 +162,28 @@ def test_apples_gpu_is_used_when_asked_for(monkeypatch):
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     with pytest.raises(ConfigError, match="needs a Mac"):
         device(accelerator="mps")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cpu_has_bf16", "auto", "if_native"),
+    [
+        (None, False, "32", "32"),
+        (None, True, "32", "bf16-mixed"),
+        ((7, 0), True, "32", "32"),
+        ((8, 0), False, "bf16-mixed", "bf16-mixed"),
+    ],
+)
+def test_bf16_is_chosen_by_the_device_that_trains(gpu, cpu_has_bf16, auto, if_native, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(gpu)))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: gpu)
+    monkeypatch.setattr("vitmask.distributed.devices.cpu_has_bf16", lambda: cpu_has_bf16)
+
+    def chosen(asked):
+        return find_hardware(TrainerSettings.parse({"precision": asked}), None).precision
+
+    assert [chosen("auto"), chosen("bf16-if-native"), chosen("32")] == [auto, if_native, "32"]
+    if gpu == (7, 0):
+        with pytest.raises(ConfigError, match="no bf16 arithmetic"):
+            chosen("bf16-mixed")
+    else:
+        assert chosen("bf16-mixed") == "bf16-mixed"

@@ -45,9 +45,10 @@ def test_they_level_an_image_whose_spectrum_falls_as_a_photographs_does():
     assert after.max() / after.min() < 3
 
 
+@pytest.mark.parametrize("channels", [None, 8])
 @pytest.mark.parametrize("patch", [2, 4, 14])
-def test_the_stem_keeps_the_grid_of_patches(patch):
-    model, grids = micro(whitening_stem=True, patch_size=patch), []
+def test_the_stem_keeps_the_grid_of_patches(patch, channels):
+    model, grids = micro(whitening_stem=True, stem_conv_channels=channels, patch_size=patch), []
 
     def attention(query, key, value, *, context):
         grids.append(context.grid)
@@ -125,6 +126,7 @@ def test_they_grow_under_a_stock_trainer_and_keep_their_shape():
         (["augment.sizes=[14]", "input=native"], "Leave one out"),
         (["model.whitening_stem=true"], "an even model.patch_size"),
         (["model.whitening_stem=true", "input=native"], "input=fixed"),
+        (["model.stem_conv_channels=8"], "model.whitening_stem=true"),
         (["model.init=mimetic", "model.name=resnet10t", "model.depth=null"], "model.init=timm"),
         (["optim.lr_hold=1"], "optim.lr_hold"),
     ],

@@ -148,12 +148,6 @@ def cpu_has_avx512_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-@functools.cache
-def cpu_has_bf16() -> bool:
-    """Whether the CPU multiplies bf16 natively. torch.cpu.get_capabilities will replace this too."""
-    return cpu_has_avx512_bf16() or torch.cpu._is_amx_tile_supported()
-
-
 def enable_amx() -> bool:
     """Whether this process may use AMX, after asking the system. A public call to ask would replace this."""
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()

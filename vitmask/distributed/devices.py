@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from vitmask.distributed._compat import cpu_has_bf16
 from vitmask.distributed.cluster import Launcher, RankAddress
 from vitmask.errors import ConfigError
 from vitmask.settings import TrainerSettings
@@ -80,7 +81,7 @@ def find_hardware(trainer: TrainerSettings, launcher: Launcher | None) -> Hardwa
     gpus = tuple(ids) if available else ()
     if trainer.tf32 and not gpus:
         raise ConfigError("trainer.tf32=true is for GPUs, and this job runs on the CPU. Leave it out.")
-    return Hardware(gpus, len(ids), nodes, _precision(trainer.precision, gpus))
+    return Hardware(gpus, len(ids), nodes, _precision(trainer.precision, gpus, on_cpu=not gpus))
 
 
 def require_even_split(batch_size: int, world: int, accumulate: int) -> None:
@@ -101,14 +102,15 @@ def _apple_gpu(trainer: TrainerSettings, launcher: Launcher | None) -> Hardware:
         raise ConfigError("Apple's GPU serves one process. For several ranks, set trainer.accelerator=cpu.")
     if trainer.tf32:
         raise ConfigError("trainer.tf32=true is for NVIDIA's GPUs. Leave it out.")
-    return Hardware((), 1, 1, _precision(trainer.precision, ()), mps=True)
+    return Hardware((), 1, 1, _precision(trainer.precision, (), on_cpu=False), mps=True)
 
 
-def _precision(asked: str, gpus: tuple[int, ...]) -> str:
-    if not gpus or asked not in ("auto", "bf16-mixed"):
-        return "32" if asked == "auto" else asked
-    if all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus):
-        return "bf16-mixed"
-    if asked == "auto":
-        return "32"
-    raise ConfigError("This GPU has no bf16 arithmetic. Use trainer.precision=16-mixed or 32.")
+def _precision(asked: str, gpus: tuple[int, ...], *, on_cpu: bool) -> str:
+    has_bf16 = bool(gpus) and all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
+    if asked == "bf16-mixed" and gpus and not has_bf16:
+        raise ConfigError("This GPU has no bf16 arithmetic. Use trainer.precision=16-mixed or 32.")
+    if asked == "bf16-if-native" and on_cpu:  # `auto` leaves CPUs out, where bf16 can slow fused SDPA
+        has_bf16 = cpu_has_bf16()
+    if asked in ("auto", "bf16-if-native"):
+        return "bf16-mixed" if has_bf16 else "32"
+    return asked

@@ -37,7 +37,15 @@ _MICRO_ARGUMENTS = {
     "class_token": False,
     "global_pool": "avg",
 }
-_ARCHITECTURE_KEYS = ("name", "positions", "pre_logits", "whitening_stem", "init", "norm_eps")
+_ARCHITECTURE_KEYS = (
+    "name",
+    "positions",
+    "pre_logits",
+    "whitening_stem",
+    "stem_conv_channels",
+    "init",
+    "norm_eps",
+)
 _REFUSALS = (TypeError, AssertionError, RuntimeError, ValueError, LookupError, ArithmeticError)
 
 
@@ -240,7 +248,7 @@ def _customise(model: Any, settings: ModelSettings) -> None:
     if settings.pre_logits:
         big_vision.add_pre_logits(model)
     if settings.whitening_stem:
-        use_whitening_stem(model)
+        use_whitening_stem(model, settings.stem_conv_channels)
     if settings.init == "big_vision":
         big_vision.initialise_as_big_vision(model)
     elif settings.init == "mimetic":

@@ -37,11 +37,15 @@ class Whiten(nn.Module):
         self.register_buffer("filters", torch.cat([filters, -filters]))
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)  # the layers after it are faster so
         return F.conv2d(images, self.filters, stride=2, padding=1).relu_()
 
 
-def use_whitening_stem(model: Any) -> None:
-    """Embed overlapping patches of the whitened image, on the grid that the patches of pixels had."""
+def use_whitening_stem(model: Any, channels: int | None = None) -> None:
+    """Embed overlapping patches of the whitened image, on the grid that the patches of pixels had.
+
+    With `channels`, a convolution of that width is max-pooled to the grid, and each token embeds one cell.
+    """
     embed = model.patch_embed if isinstance(model, VisionTransformer) else None
     if not isinstance(embed, PatchEmbed) or any(side % 2 for side in embed.patch_size):
         raise ConfigError(
@@ -49,9 +53,19 @@ def use_whitening_stem(model: Any) -> None:
             "model.patch_size. Change those, or set model.whitening_stem=false."
         )
     whiten, half = Whiten(), (embed.patch_size[0] // 2, embed.patch_size[1] // 2)
-    overlapping = max(3, half[0] + 1), max(3, half[1] + 1)
-    project = nn.Conv2d(len(whiten.filters), model.embed_dim, overlapping, stride=half, padding=1)
-    model.patch_embed.proj = nn.Sequential(OrderedDict(whiten=whiten, project=project))
+    layers = OrderedDict[str, nn.Module](whiten=whiten)
+    if channels is None:
+        overlapping = max(3, half[0] + 1), max(3, half[1] + 1)
+        layers["project"] = nn.Conv2d(len(whiten.filters), model.embed_dim, overlapping, half, padding=1)
+    else:
+        layers.update(
+            conv=nn.Conv2d(len(whiten.filters), channels, 3, padding=1, bias=False),
+            pool=nn.MaxPool2d(half),
+            norm=nn.BatchNorm2d(channels),
+            act=nn.GELU(),
+            project=nn.Conv2d(channels, model.embed_dim, 1),
+        )
+    model.patch_embed.proj = nn.Sequential(layers)
 
 
 def _dct(length: int) -> Tensor:

@@ -73,6 +73,7 @@ class ModelSettings(OpenSection):
     positions: Literal["timm", "sincos"]
     pre_logits: bool
     whitening_stem: bool
+    stem_conv_channels: Annotated[int, Field(gt=0, le=4096)] | None
     init: Literal["timm", "big_vision", "mimetic"]
     norm_eps: PositiveShare | None
     grad_checkpointing: bool
@@ -86,6 +87,12 @@ class ModelSettings(OpenSection):
     def _timms_arguments_are_within_limits(self) -> Self:
         if not self.target:
             require_within(self.section, self.arguments, MODEL_ARGUMENTS)
+        return self
+
+    @model_validator(mode="after")
+    def _channels_have_a_stem(self) -> Self:
+        if self.stem_conv_channels and not self.whitening_stem:
+            raise ValueError("model.stem_conv_channels needs model.whitening_stem=true, or else must be null")
         return self
 
 

@@ -49,7 +49,9 @@ def _whole_is_no_limit(limit: int | float) -> int | float | None:
     return None if isinstance(limit, float) and limit == 1 else limit
 
 
-Precision = Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], BeforeValidator(_precision_name)]
+Precision = Annotated[
+    Literal["auto", "32", "bf16-mixed", "bf16-if-native", "16-mixed"], BeforeValidator(_precision_name)
+]
 StepLimit = Annotated[PositiveSteps | None, BeforeValidator(lambda value: None if value == -1 else value)]
 Count = Annotated[int, Field(gt=0, le=MAX_STEPS, strict=True)]
 Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES)]

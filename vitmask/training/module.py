@@ -190,7 +190,8 @@ class ViTClassifier(LightningModule):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         next_step = self.global_step + 1
-        with muon_in_float32() if self.device.type == "cpu" else nullcontext():  # most CPUs emulate bf16
+        may_emulate_bf16 = self.device.type == "cpu" and self.trainer.precision != "bf16-mixed"
+        with muon_in_float32() if may_emulate_bf16 else nullcontext():
             super().optimizer_step(*args, **kwargs)  # the last part's forward and backward pass run inside it
         if self.ema is not None:
             self.ema.update(self.model)
