@@ -1,7 +1,9 @@
 import os
+import shutil
 import site
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -10,6 +12,20 @@ from tests.commands import QUICK, ROOT, record
 
 def run(*command, **options):
     subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_its_configs(tmp_path):
+    expected = set()
+    for folder, prefix in [("vitmask", ""), ("configs", "vitmask/")]:
+        copy = shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", ".*")
+        )
+        expected |= {f"{prefix}{file.relative_to(tmp_path)}" for file in copy.rglob("*") if file.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    run(sys.executable, "-m", "build", "--no-isolation", tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
 @pytest.mark.slow
