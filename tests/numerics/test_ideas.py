@@ -14,8 +14,8 @@ from vitmask.attention import sdpa
 from vitmask.attention.variants import Differential, Gated, QKNorm, Rope, Sinks, ValueResidual, Window
 from vitmask.cli.main import main
 from vitmask.numerics.attention_weights import attention_weights
+from vitmask.numerics.capture import capture_calls
 from vitmask.numerics.probes import probe
-from vitmask.numerics.runner import capture_calls
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 SECOND = Site("attn", 1, 4, heads=2, head_dim=8, dim=16)

@@ -15,6 +15,7 @@ from vitmask.attention.inspection import kernel_name
 from vitmask.errors import AttentionError, WrongKernelError
 from vitmask.numerics.attention_weights import attention_weights, mean_entropy
 from vitmask.numerics.autocast import rounded_by_autocast
+from vitmask.numerics.capture import Captured, Loss, capture_calls
 from vitmask.numerics.faults import (
     Fault,
     wrong_dropout,
@@ -33,15 +34,7 @@ from vitmask.numerics.precision import (
     without_side_effects,
     without_tf32,
 )
-from vitmask.numerics.runner import (
-    Captured,
-    Loss,
-    Runner,
-    capture_calls,
-    detached,
-    on_device,
-    random_upstream,
-)
+from vitmask.numerics.runner import Runner, detached, on_device, random_upstream
 from vitmask.numerics.sharing import beside_references
 from vitmask.numerics.stacks import innermost_calls
 

@@ -3,36 +3,29 @@
 This is the one place that copies a backend, a call or a context, and that replaces their tensors.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitmask.attention._compat import map_tensors
 from vitmask.attention.adapter import Adapter
 from vitmask.attention.call import Call
 from vitmask.attention.context import LEAVE_OUT, Context
-from vitmask.attention.observing import observing
-from vitmask.attention.swap import attention_sites
 from vitmask.errors import AttentionError, VitmaskError
 from vitmask.numerics._compat import tensors_by_path, with_tensors_by_path
-from vitmask.numerics.precision import HALF, autocast_to, float64_device, keeping_modes, reseed, seeded
+from vitmask.numerics.precision import HALF, autocast_to, float64_device, reseed, seeded
 from vitmask.targets import place_of
 
 # The "output", then the gradient of each input under the name that `Runner.inputs` gives it.
 Results = dict[str, Tensor]
 INPUT, SHARED, PARAMETER, LOSS = "context.input", "context.shared", "parameter ", "extra loss "
 Yardstick = Literal["softmax", "reference", "itself"]  # what a backend is judged against
-Loss = Callable[[Any], Tensor | None]  # from the model's output
 
 _FIELDS = {"query": "query", "key": "key", "value": "value", "mask": "attn_mask"}
-_FLOAT16_LOSS_SCALE = 256.0
-# Where a model that was never swapped has its attention. It takes a pass to find out.
-_STOCK_SITES: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -297,60 +290,6 @@ def first_call(site: str, backend: Adapter, call: Call) -> Tensor:
     return output
 
 
-class Captured(NamedTuple):
-    """Copies of a site's backend and of its call, and the gradient of its output if there is one."""
-
-    runner: Runner
-    call: Call
-    upstream: Tensor | None = None
-
-
-def capture_calls(
-    model: nn.Module, forward: Callable[[], Any], dtype: torch.dtype, loss: Loss | None = None
-) -> dict[str, Captured]:
-    """The call that each site makes in `forward`. The model and its gradients stay as they are.
-
-    The pass is in eval mode, so that no statistics move. With a `loss`, the attention modules and their
-    dropout layers stay in their own mode, so that they pass the dropout that they train with. A module's
-    second call counts too, as "NAME#2", if it is computed in another way than the first.
-    """
-    captured: dict[str, Captured] = {}
-    outputs: dict[str, Tensor] = {}
-
-    ways: dict[str, list[Hashable]] = {}
-
-    def capture(site: str, backend: Adapter, call: Call) -> Tensor:
-        device, known = call.query.device, ways.setdefault(site, [])
-        if (way := (getattr(backend.backend, "__self__", None), call.softmax_scale())) not in known:
-            known.append(way)
-        if (site := f"{site}#{known.index(way) + 1}".removesuffix("#1")) not in captured:
-            runner = Runner(isolated(backend, device), device, torch.is_autocast_enabled(device.type))
-            captured[site] = Captured(runner, detached(call).as_autocast_sees_it())
-        outputs.setdefault(site, output := backend(call).clone())  # checkpointing calls again in backward
-        return output.clone()
-
-    device, modules = next(model.parameters()).device, dict(model.named_modules())
-    swapped, training = attention_sites(model), {name for name in modules if modules[name].training and loss}
-    with keeping_modes(model), observing(model, capture):
-        model.eval()
-        if training and not swapped and model not in _STOCK_SITES:
-            with torch.no_grad(), autocast_to(device, dtype):
-                forward()
-            _STOCK_SITES[model] = list(ways)
-            captured.clear()
-            outputs.clear()
-        for name in training.intersection(swapped or _STOCK_SITES.get(model, ())):
-            modules[name].training = True
-            for child, layer in modules[name].named_children():
-                if isinstance(layer, nn.Dropout):
-                    layer.training = f"{name}.{child}".lstrip(".") in training
-        with torch.set_grad_enabled(loss is not None), autocast_to(device, dtype):
-            output = forward()
-            value = loss(output) if loss else None
-        upstream = _gradients(value, outputs, dtype)
-    return {site: found._replace(upstream=upstream.get(site)) for site, found in captured.items()}
-
-
 def detached(call: Call) -> Call:
     """A copy outside the graph. A learned bias still asks for its gradient, which can change the kernel."""
     with torch.no_grad():
@@ -358,13 +297,3 @@ def detached(call: Call) -> Call:
     if copy.attn_mask is not None and call.attn_mask is not None:
         copy.attn_mask.requires_grad_(call.attn_mask.requires_grad)
     return copy
-
-
-def _gradients(loss: Tensor | None, outputs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    outputs = {site: output for site, output in outputs.items() if output.requires_grad}
-    if loss is not None and loss.requires_grad and outputs:
-        scaled = loss * (_FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1)
-        with suppress(RuntimeError):  # reentrant checkpointing refuses autograd.grad
-            gradients = torch.autograd.grad(scaled, list(outputs.values()), materialize_grads=True)
-            return dict(zip(outputs, gradients, strict=True))
-    return {}

@@ -18,7 +18,8 @@ from vitmask.distributed.ranks import Ranks
 from vitmask.errors import AttentionError, ConfigError
 from vitmask.models.weights import read_weights
 from vitmask.numerics.attention_weights import NO_WEIGHTS, attention_weights, mean_distance, mean_entropy
-from vitmask.numerics.runner import Captured, Runner, capture_calls
+from vitmask.numerics.capture import Captured, capture_calls
+from vitmask.numerics.runner import Runner
 from vitmask.runs.maps import ImageMaps, SiteMaps
 from vitmask.terminal import say, some_of
 from vitmask.training.job import Job
